@@ -1,14 +1,29 @@
 """Packaging. `configs/` installs as `crisp_configs`, so it can't shadow a user's own folder."""
 
+import runpy
+from pathlib import Path
+
 from setuptools import find_packages, setup
 
-MINING = ["onnxruntime>=1.20,<2", "presidio-analyzer>=2.2.366,<3"]
+HERE = Path(__file__).parent
+MINING = ["onnxruntime>=1.20,<2", "presidio-analyzer>=2.2.366,<3", "spacy>=3.8,<3.9"]
 INTERACTION = ["statsmodels>=0.14.5,<1"]
 
 setup(
     name="crisp-jax",
-    version="0.1.0",
+    version=runpy.run_path(str(HERE / "crisp_jax" / "__init__.py"))["__version__"],
     description="Cultural reward modelling and GRPO in JAX, from one CPU to a TPU pod",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    keywords=["jax", "tpu", "grpo", "reward model", "cultural norms"],
+    classifiers=[
+        "Development Status :: 4 - Beta",
+        "Environment :: Console",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        *(f"Programming Language :: Python :: 3.{minor}" for minor in (11, 12, 13)),
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+    ],
     python_requires=">=3.11",
     packages=[*find_packages(include=["crisp_jax*", "data_gen*"]), "crisp_configs"],
     package_dir={"crisp_configs": "configs"},
@@ -17,17 +32,21 @@ setup(
         "crisp_jax": ["**/*.jinja", "**/*.json", "**/*.css", "**/*.csv"],
         "data_gen": ["**/*.jinja", "**/*.json", "starter/*"],
     },
+    # Each range starts at a version that the planted run works with, and ends before the next
+    # release that may break it. launch/constraints.txt has the versions of the full tests.
     install_requires=[
+        "absl-py>=2.3,<3",
         "array-record>=0.10,<1",
         "etils[epath,epath-gcs]>=1.15,<2",
-        "filelock>=3.15",
+        "filelock>=3.15,<5",
         "flax>=0.12.8,<0.13",
+        "fsspec>=2026.9",
         "grain>=0.2.19,<0.3",
-        "huggingface-hub>=1",
-        "importlib-resources>=6",  # TFDS imports it without declaring it.
+        "huggingface-hub>=2.4,<3",
+        "importlib-resources>=6,<8",  # TFDS imports it without declaring it.
         "jax>=0.10.2,<0.11",
         "jaxtyping>=0.3,<0.4",
-        "jinja2>=3.1,<4",
+        "jinja2>=3.1.6,<4",  # Chat templates could leave the sandbox of earlier ones.
         "matplotlib>=3.9,<4",
         "ml-collections>=1.1,<2",
         "numpy>=2,<3",
@@ -36,9 +55,11 @@ setup(
         "orbax-checkpoint>=0.12.13,<0.13",
         "pydantic>=2.12,<3",
         "safetensors>=0.8,<1",
+        "scipy>=1.14,<2",
         "sentencepiece>=0.2.1,<0.3",
         "tensorboardX>=2.6,<3",
         "tensorflow-datasets>=4.9.10,<5",
+        "tokenizers>=0.23,<1",
         "tqdm>=4.66,<5",
         "transformers>=5.27,<6",
     ],

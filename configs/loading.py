@@ -1,7 +1,10 @@
 """Finds a config by name or path, and applies `--config.key=value` overrides to it."""
 
 import difflib
+import os
+import re
 import runpy
+import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +16,10 @@ from data_gen.errors import InputError
 
 Program = Literal["train", "data"]
 _PREFIX = "--config."
+_WHAT_A_FILE_IS = (
+    "A config file is Python, in UTF-8, whose get_config() returns an ml_collections.ConfigDict."
+)
+_BARE_WORDS = re.compile(r"[(\[]?\s*([a-z_]\w*(?:\s*,\s*[a-z_]\w*)*)\s*,?\s*[)\]]?")
 
 
 def config_names(program: Program) -> list[str]:
@@ -36,7 +43,10 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def load_config(
-    name_or_file: str, overrides: Sequence[str] = (), *, program: Program = "train"
+    name_or_file: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    program: Program = "train",
 ) -> ConfigDict:
     """Loads a locked config.
 
@@ -45,9 +55,9 @@ def load_config(
         overrides: flags such as `--config.grpo.ngs_weight=0.2`; the prefix may be left out.
         program: whose installed configs a name refers to.
     """
-    config = _run_config_file(_find(name_or_file, program))
+    config = _run_config_file(_find(os.fspath(name_or_file), program))
     config.lock()
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         _apply(config, override.removeprefix(_PREFIX))
     return config
 
@@ -87,8 +97,8 @@ def _find(name_or_file: str, program: Program) -> Path:
     names = config_names(program)
     if name_or_file in names:
         return Path(__file__).parent / program / f"{name_or_file}.py"
-    if Path(name_or_file).is_file():
-        return Path(name_or_file)
+    if os.path.isfile(path := os.path.expanduser(name_or_file)):
+        return Path(path)
     raise InputError(
         f"--config {name_or_file} is neither a file nor an installed config. "
         f"The installed ones are: {', '.join(names)}."
@@ -97,14 +107,15 @@ def _find(name_or_file: str, program: Program) -> Path:
 
 def _run_config_file(path: Path) -> ConfigDict:
     try:
-        config = runpy.run_path(str(path))["get_config"]()
+        config = runpy.run_path(str(path)).get("get_config", lambda: None)()
     except Exception as error:  # The file is the user's own program, and may raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise InputError(
-            f"{path}: {type(error).__name__}: {error}. A config file is Python that defines "
-            "get_config(), which returns an ml_collections.ConfigDict."
+            f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}. {_WHAT_A_FILE_IS}"
         ) from error
-    if not isinstance(config, ConfigDict):
-        raise InputError(f"{path}: get_config() must return an ml_collections.ConfigDict.")
+    if not isinstance(config, ConfigDict) or not config:
+        raise InputError(f"{path} gives no config. {_WHAT_A_FILE_IS}")
     return config
 
 
@@ -115,6 +126,8 @@ def _apply(config: ConfigDict, override: str) -> None:
         inside = [name for name in values if name.startswith(f"{key}.")]
         nearest = inside or difflib.get_close_matches(key, values, n=1, cutoff=0)
         raise InputError(f"Unknown config key {key}. Did you mean {_PREFIX}{nearest[0]}?")
+    if isinstance(values[key], tuple) and (words := _BARE_WORDS.fullmatch(text)):
+        override = f"{key}={tuple(word.strip() for word in words[1].split(','))}"  # Such as rm,ngs
     parser = flags.FlagValues()
     argv = ["", _PREFIX + override]
     config_flags.DEFINE_config_dict("config", config, flag_values=parser, sys_argv=argv)

@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from crisp_jax.parallel.hosts import is_leader
-from crisp_jax.storage import check_version, is_remote
+from crisp_jax.storage import as_path, check_version, is_remote
 
 VERSION = 1
 _SEGMENT_SECONDS = 300
@@ -80,12 +80,14 @@ def _board_record(kind: str, step: int, values: Mapping[str, Any]) -> bytes:
 def read_metrics(folder: epath.PathLike) -> list[dict[str, Any]]:
     """A stage's rows in step order. Where a resumed run repeated a step, its last row counts."""
     rows = {}
-    for file in sorted(epath.Path(folder).glob("metrics*.jsonl")):
+    for file in sorted(as_path(folder).glob("metrics*.jsonl")):
         for line in file.read_bytes().splitlines():
             try:
                 row = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):  # A kill may have torn it.
                 continue
-            check_version(file, row, VERSION)
-            rows[row["step"], row["kind"]] = row
+            if isinstance(row, dict):
+                check_version(file, row, VERSION)
+                if isinstance(row.get("step"), int) and isinstance(row.get("kind"), str):
+                    rows[row["step"], row["kind"]] = row
     return [rows[key] for key in sorted(rows)]

@@ -1,6 +1,8 @@
 """All of CRISP in one workdir, stage by stage."""
 
+import functools
 import logging
+from collections.abc import Callable, Sequence
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -12,34 +14,44 @@ from crisp_jax.run import Run
 from crisp_jax.training.bradley_terry import train_reward_model
 from crisp_jax.training.calibrate import calibrate_reward_model
 from crisp_jax.training.dpo import train_dpo
+from crisp_jax.training.grpo.programs import RewardFunction
 from crisp_jax.training.grpo.trainer import check_grounding, check_grpo_batches, train_grpo
 from crisp_jax.training.ngs import train_ngs
 from crisp_jax.training.sft import train_sft
 from crisp_jax.training.stage import check_settings
 from crisp_jax.training.supervised import check_batch
 
-_TRAINERS = {
-    "rm": train_reward_model,
-    "ngs": train_ngs,
-    "sft": train_sft,
-    "dpo": train_dpo,
-    "calibrate": calibrate_reward_model,
-    "grpo": train_grpo,
-}
 _log = logging.getLogger(__name__)
 
 
-def run_pipeline(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
-    """Runs, or continues, each stage in `config.stages`, and returns all figures."""
+def run_pipeline(
+    config: ConfigDict, workdir: epath.PathLike, *, extra_rewards: Sequence[RewardFunction] = ()
+) -> dict[str, float]:
+    """Runs, or continues, each stage in `config.stages`, and returns all figures.
+
+    `extra_rewards` go to `train_grpo`.
+    """
+    functions: dict[str, Callable[[ConfigDict, epath.PathLike], object]] = {
+        "rm": train_reward_model,
+        "ngs": train_ngs,
+        "sft": train_sft,
+        "dpo": train_dpo,
+        "calibrate": calibrate_reward_model,
+        "grpo": functools.partial(train_grpo, extra_rewards=extra_rewards),
+        "eval": _evaluate_and_report,
+    }
     run = Run(config, workdir)
-    check_stages(run)
-    for stage in STAGES:
-        if stage == "eval" and stage in config.stages:
-            evals.evaluate(config, workdir)
-            _log.info("The report is %s", evals.write_report([workdir]))
-        elif stage in config.stages:
-            _TRAINERS[stage](config, workdir)
+    with run.sharing_dataset():
+        check_stages(run)
+        for stage in STAGES:
+            if stage in config.stages:
+                functions[stage](config, run.workdir)
     return run.results()
+
+
+def _evaluate_and_report(config: ConfigDict, workdir: epath.PathLike) -> None:
+    evals.evaluate(config, workdir)
+    _log.info("The report is %s", evals.write_report([workdir]))
 
 
 def check_stages(run: Run) -> None:

@@ -1,9 +1,11 @@
 """A config and a workdir: where each stage finds its data and models, and leaves its results."""
 
+import contextlib
+import contextvars
 import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,12 +19,13 @@ from crisp_jax.models.folder import ModelFolder
 from crisp_jax.parallel.hosts import check_workdir, gather_json, on_leader
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.storage import cache_folder, read_json, write_json
+from crisp_jax.storage import as_path, cache_folder, check_version, parse, read_json, write_json
 from crisp_jax.validation import validate_config
 from data_gen.errors import InputError
 
 VERSION = 1
 _POLICY_STAGES = ("sft", "dpo", "policy")
+_shared_dataset = contextvars.ContextVar[Dataset | None]("shared_dataset", default=None)
 
 
 def make_runtime(config: ConfigDict, devices: list[Any] | None = None) -> Runtime:
@@ -40,7 +43,7 @@ def use_compilation_cache(folder: str = "auto") -> None:
     """Keeps compiled programs between starts. JAX's own setting, if made, wins over "auto"."""
     if folder == "auto":
         folder = jax.config.values["jax_compilation_cache_dir"] or str(cache_folder() / "compiled")
-    jax.config.update("jax_compilation_cache_dir", folder or None)
+    jax.config.update("jax_compilation_cache_dir", os.path.expanduser(folder) or None)
 
 
 class Run:
@@ -55,30 +58,51 @@ class Run:
                     "Start all hosts with the same command and the same code."
                 )
         validate_config(config)
-        self.config, self.workdir = config, epath.Path(os.path.expanduser(workdir))
+        self.config, self.workdir = config, as_path(workdir)
         self.runtime = make_runtime(config)
         use_compilation_cache(config.runtime.compilation_cache)
         check_workdir(self.workdir)
-        if config.init_from and not (epath.Path(config.init_from) / "config.json").exists():
-            raise InputError(f"init_from is {config.init_from}, which is no workdir of a run.")
+        on_leader(self._check_stored)
+
+    def _check_stored(self) -> None:
+        """Refuses, before any work, the files that `record` would overwrite or fail to read."""
+        if (self.workdir / "config.json").exists() and not _is_workdir(self.workdir):
+            raise InputError(
+                f"{self.workdir} holds a config.json that is not a workdir's, and may be a "
+                "model's. Give a new --workdir, or the one that holds this folder."
+            )
+        if self.config.init_from and not _is_workdir(as_path(self.config.init_from)):
+            raise InputError(
+                f"init_from is {self.config.init_from}, which is no workdir of a run. To start "
+                "from a model's folder, give it as rm.model, ngs.model or policy.model."
+            )
+        self.results()
 
     @functools.cached_property
     def data_path(self) -> str:
         if self.config.data.path != planted.NAME:
             return self.config.data.path
         folder = self.workdir / "planted" / "data"
-        on_leader(lambda: self.planted_world.write(folder))
+        world = planted.World(seed=self.config.data.seed, **self.config.planted)
+        on_leader(lambda: world.write(folder))
         return str(folder)
-
-    @functools.cached_property
-    def planted_world(self) -> planted.World:
-        return planted.World(seed=self.config.data.seed, **self.config.planted)
 
     @functools.cached_property
     def dataset(self) -> Dataset:
         data = self.config.data
         shares = data.validation_share, data.test_share
-        return Dataset(self.data_path, data.seed, data.max_pairs, *shares)
+        own = Dataset(self.data_path, data.seed, data.max_pairs, *shares)
+        shared = _shared_dataset.get()
+        return shared if shared and shared == own else own
+
+    @contextlib.contextmanager
+    def sharing_dataset(self) -> Iterator[None]:
+        """Within the block, other runs on the same data take the records that this one has read."""
+        token = _shared_dataset.set(self.dataset)
+        try:
+            yield
+        finally:
+            _shared_dataset.reset(token)
 
     def named_model(self, name: str) -> ModelFolder:
         """The model that a config value names."""
@@ -120,11 +144,16 @@ class Run:
             )
         return found
 
-    def record(self, figures: Mapping[str, float]) -> None:
-        """Merges figures into results.json, and keeps the resolved config beside it."""
+    def record(self, figures: Mapping[str, float], *, replacing: str = "") -> None:
+        """Merges figures into results.json, and keeps the resolved config beside it.
+
+        Older figures whose keys start with `replacing` are dropped.
+        """
 
         def write() -> None:
-            kept = self.results() | {key: float(value) for key, value in figures.items()}
+            old = self.results().items()
+            kept = {k: v for k, v in old if not (replacing and k.startswith(replacing))}
+            kept |= {key: float(value) for key, value in figures.items()}
             finite = {key: value for key, value in sorted(kept.items()) if math.isfinite(value)}
             write_json(self.workdir / "results.json", {**finite, "version": VERSION})
             resolved = {"version": VERSION, "config": self.config.to_dict()}
@@ -135,9 +164,18 @@ class Run:
     def results(self) -> dict[str, float]:
         path = self.workdir / "results.json"
         stored = read_json(path, VERSION) if path.exists() else {}
-        return {key: value for key, value in stored.items() if key != "version"}
+        stored.pop("version", None)
+        return parse(path, stored, dict[str, float])
+
+
+def _is_workdir(folder: epath.Path) -> bool:
+    path = folder / "config.json"
+    stored = read_json(path) if path.exists() else {}
+    if "config" in stored:
+        check_version(path, stored, VERSION)
+    return "config" in stored
 
 
 def _finished(workdir: epath.PathLike, stage: str) -> ModelFolder | None:
-    folder = epath.Path(workdir) / stage
+    folder = as_path(workdir) / stage
     return ModelFolder(folder) if workdir != "" and (folder / "config.json").exists() else None

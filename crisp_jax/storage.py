@@ -2,21 +2,30 @@
 
 import contextlib
 import errno
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec.config
 from etils import epath
-from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
 
 from data_gen.errors import InputError
+from data_gen.records.files import atomic_writer
+
+T = TypeVar("T")
+MAX_JSON_BYTES = 2**30
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # gcsfs would remember a folder's listing for ever, and so miss what another host writes there.
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+
+
+def as_path(path: epath.PathLike) -> epath.Path:
+    """A path that a user gave. A shell leaves the ~ in `--flag=~/x` as it is."""
+    return epath.Path(os.path.expanduser(path))
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -29,31 +38,38 @@ def cache_folder() -> Path:
 
 
 def write_text(path: epath.PathLike, text: str) -> None:
-    """Writes a whole file or nothing: a bucket does so by itself, and a disk by renaming."""
-    path = epath.Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if is_remote(path):
-        path.write_text(text)
-        return
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Writes a whole file or nothing."""
+    with atomic_writer(path) as file:
+        file.write(text.encode())
 
 
 def write_json(path: epath.PathLike, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+def check_writable(path: epath.Path) -> None:
+    """Refuses an output file that can't be written, before the work that would fill it."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    probe = path.with_name(f".{path.name}.writable")
+    try:
+        write_text(probe, "")
+    except InputError as error:
+        reason = getattr(error.__cause__, "strerror", None) or error
+        raise InputError(f"{path} can't be written ({reason}). Give another place.") from error
+    probe.unlink()
+
+
 def read_json(path: epath.PathLike, version: int | None = None) -> dict[str, Any]:
     """Reads a JSON object. `version` is the newest format that the caller knows."""
     try:
-        value = json.loads(epath.Path(path).read_bytes())
+        file = epath.Path(path)
+        if not is_remote(file) and file.stat().length > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES:,} bytes")
+        value = json.loads(file.read_bytes())
         if not isinstance(value, dict):
             raise ValueError("it is not a JSON object")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} can't be read ({error}). Restore it, or remove it.") from error
     if version is not None:
         check_version(path, value, version)
@@ -63,45 +79,39 @@ def read_json(path: epath.PathLike, version: int | None = None) -> dict[str, Any
 def check_version(path: epath.PathLike, value: Mapping[str, Any], version: int) -> None:
     """Refuses what was read from `path`, if its format is newer than `version`."""
     stored = value.get("version", version)
-    if not (isinstance(stored, int) and stored <= version):
+    if not isinstance(stored, int | float):
+        raise InputError(f"{path}: version is {stored!r:.80}, and not a number. Restore the file.")
+    if stored > version:
         raise InputError(
             f"{path} has format version {stored}, and this release reads up to {version}. "
             "Upgrade crisp-jax."
         )
 
 
-@contextlib.contextmanager
-def explain_full_disk() -> Iterator[None]:
-    """Turns a lack of space into an InputError."""
+def parse(path: epath.PathLike, value: Any, kind: type[T], fix: str = "Restore the file") -> T:
+    """What was read from `path`, as a dataclass, a pydantic model or another type."""
     try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "missing":
+            raise InputError(f"{path} lacks {field}. {fix}.") from error
         raise InputError(
-            f"{error.filename or 'A file'} could not be written ({error.strerror}). The last "
-            "checkpoint is intact: free some space, and run the same command again."
+            f"{path}: {field} is {problem['input']!r:.80}. {problem['msg']}. {fix}."
         ) from error
 
 
-def local_copy(folder: str, *, skip: tuple[str, ...] = ()) -> Path:
-    """Copies a remote folder's own files to the local cache, unless they are there already."""
-    remote = epath.Path(folder)
-    local = cache_folder() / "models" / hashlib.sha256(folder.encode()).hexdigest()[:16]
-    local.mkdir(parents=True, exist_ok=True)
-    stats = {file.name: file.stat() for file in remote.iterdir()} if remote.exists() else {}
-    with FileLock(f"{local}.lock"):
-        for stale in {file.name for file in local.iterdir()} - set(stats):
-            (local / stale).unlink()
-        for name, stat in stats.items():
-            copy = local / name
-            known = (copy.stat().st_size, int(copy.stat().st_mtime)) if copy.exists() else None
-            if stat.is_directory or name.endswith(skip):
-                continue
-            # Times are whole seconds, so only the large files are trusted to be unchanged.
-            if known != (stat.length, stat.mtime) or stat.length < 1 << 24:
-                partial = copy.with_name(f".{name}.partial")
-                (remote / name).copy(partial, overwrite=True)
-                os.utime(partial, (stat.mtime, stat.mtime))
-                partial.replace(copy)
-    return local
+@contextlib.contextmanager
+def explain_full_disk() -> Iterator[None]:
+    """Says how to go on after a lack of space."""
+    try:
+        yield
+    except (OSError, InputError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not (isinstance(cause, OSError) and cause.errno in _NO_SPACE):
+            raise
+        raise InputError(
+            f"{cause.filename or 'A file'} could not be written ({cause.strerror}). The last "
+            "checkpoint is intact: free some space, and run the same command again."
+        ) from error

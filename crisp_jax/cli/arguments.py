@@ -1,7 +1,6 @@
 """Arguments that several commands share."""
 
 import argparse
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,14 +35,3 @@ def config_of(args: argparse.Namespace) -> "ConfigDict":
     from crisp_configs import load_config
 
     return load_config(args.config, args.overrides)
-
-
-def at_least(kind: type, least: float) -> Callable[[str], Any]:
-    """An argparse type for a number with a lower bound."""
-
-    def number(text: str) -> Any:
-        if not kind(text) >= least:
-            raise argparse.ArgumentTypeError(f"give {least} or more")
-        return kind(text)
-
-    return number

@@ -1,11 +1,14 @@
 """The entry point. JAX and transformers load only once a command runs."""
 
 import argparse
+import functools
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
+import crisp_jax
 from crisp_configs import split_overrides
 from crisp_jax.cli import evaluate, models, plan, sweep, train
 from data_gen.errors import InputError
@@ -13,14 +16,22 @@ from data_gen.errors import InputError
 CRASH, USER_MISTAKE, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="crisp", description="Cultural reward modelling and GRPO, in JAX."
+def make_parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a release adds a flag.
+    strict: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = strict(prog="crisp", description="Cultural reward modelling and GRPO, in JAX.")
+    parser.add_argument("--version", action="version", version=crisp_jax.__version__)
+    subparsers = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=strict
     )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (train, sweep, plan, evaluate, models):
         module.add_commands(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    parser = make_parser()
     overrides, rest = split_overrides(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(rest, argparse.Namespace(overrides=overrides))
     if overrides and not hasattr(args, "config"):

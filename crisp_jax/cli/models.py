@@ -4,7 +4,6 @@ import argparse
 from typing import Any
 
 import crisp_jax
-from crisp_jax.cli.arguments import at_least
 
 
 def add_commands(subparsers: Any) -> None:
@@ -14,7 +13,7 @@ def add_commands(subparsers: Any) -> None:
         if rows:
             parser.add_argument("--input", required=True, help="JSON Lines, JSON, CSV or TSV")
         parser.add_argument(
-            "--output", required=True, help="JSON Lines" if rows else "a new folder"
+            "--output", required=True, help="JSON Lines, or NAME.csv" if rows else "a new folder"
         )
         return parser
 
@@ -22,10 +21,10 @@ def add_commands(subparsers: Any) -> None:
     score.set_defaults(handler=lambda a: crisp_jax.score_file(a.model, a.input, a.output))
 
     generate = command("generate", "add a response to each row's prompt", rows=True)
-    generate.add_argument("--temperature", type=at_least(float, 0), default=1.0, help="0: greedy")
-    generate.add_argument("--top-k", type=at_least(int, 0), default=0)
-    generate.add_argument("--top-p", type=at_least(float, 1e-6), default=1.0)
-    generate.add_argument("--max-tokens", type=at_least(int, 1), help="default: as in training")
+    generate.add_argument("--temperature", type=float, default=1.0, help="0 is greedy")
+    generate.add_argument("--top-k", type=int, default=0, help="the most tokens to choose from")
+    generate.add_argument("--top-p", type=float, default=1.0, help="their total probability")
+    generate.add_argument("--max-tokens", type=int, help="by default as in training, or 512")
     generate.add_argument("--seed", type=int, default=0)
     generate.set_defaults(handler=_generate)
 

@@ -45,7 +45,7 @@ def describe(plan: "Plan") -> str:
     if plan.source == "estimate":
         lines.append(
             "Memory is an estimate from shapes. For the compiler's figures, leave out --estimate "
-            'and install libtpu: pip install ".[tpu]"'
+            'and install libtpu. In crisp-jax\'s folder, run: pip install ".[tpu]"'
         )
     lines.append("Seconds are a roofline estimate, with no time for the network: a lower bound.")
     if plan.overrides:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import json
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,9 +17,9 @@ R = TypeVar("R")
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """One prompt and whatever the data says about responses to it."""
+    """One prompt and whatever the data says about it. A reward function gets these."""
 
-    prompt: Prompt
+    prompt: Prompt  # Text for a single user turn; else a list of {"role", "content"}.
     cluster: str  # Its norm, or else its prompt. Splits and intervals keep a cluster together.
     split: str | None = None
     culture: str = ""
@@ -29,7 +30,7 @@ class Example:
     pairs: tuple[tuple[int, int, int], ...] = ()  # (better, worse, score gap or 0 if unknown)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Dataset:
     """A file or folder of records, read as each trainer's examples."""
 
@@ -38,9 +39,14 @@ class Dataset:
     max_pairs: int = 8
     validation_share: float = 0.1
     test_share: float = 0.1
+    # What has been found and read so far, by kind: each file is read once.
+    _found: dict[type, bool] = dataclasses.field(default_factory=dict, init=False, compare=False)
+    _rows: dict[type, list] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     def has(self, kind: type) -> bool:
-        return records.find_records(self.path, kind) is not None
+        if kind not in self._found:
+            self._found[kind] = records.find_records(self.path, kind) is not None
+        return self._found[kind]
 
     def comparisons(self) -> list[Example]:
         """Pairs within a question. Training keeps at most `max_pairs` of a scored question's."""
@@ -58,7 +64,8 @@ class Dataset:
         return examples
 
     def groundings(self) -> list[Example]:
-        rows = self._read(records.GroundingExample, "grounding examples, which NGS trains on")
+        wanted = "grounding examples for NGS. Leave ngs out of --config.stages, or add some"
+        rows = self._read(records.GroundingExample, wanted)
         examples = [
             dataclasses.replace(
                 _situated(same[0]),
@@ -122,7 +129,9 @@ class Dataset:
     def _read(self, kind: type[R], wanted: str = "") -> list[R]:
         if not self.has(kind):
             raise InputError(f"{self.path} holds no {wanted}. See docs/records.md for the fields.")
-        return records.read_records(self.path, kind)  # type: ignore[type-var]
+        if kind not in self._rows:
+            self._rows[kind] = records.read_records(self.path, kind)  # type: ignore[type-var]
+        return self._rows[kind]
 
     def _scored(self) -> list[Example]:
         return self._split(
@@ -197,7 +206,10 @@ def held_out_places(examples: Sequence[Example], split: str, limit: int) -> list
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    return records.content_id(*map(repr, examples))
+    """Workdirs store it. The fields are named, so that a new one doesn't stop them resuming."""
+    names = "prompt cluster split culture norm responses rationales labels pairs"
+    values = operator.attrgetter(*names.split())
+    return records.content_id(*(json.dumps(values(example)) for example in examples))
 
 
 def as_prompt(prompt: str | Sequence[Any]) -> Prompt:

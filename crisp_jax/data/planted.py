@@ -18,9 +18,11 @@ from crisp_jax.models.folder import ModelFolder
 from crisp_jax.models.weights import load_weights
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.storage import read_json, write_json
 from data_gen import records
 
 NAME = "planted"
+VERSION = 1
 CULTURES = ("Varn", "Olmira", "Tessk", "Brume", "Quill", "Zarua", "Imbri", "Halder")
 SITUATIONS = {
     "meets": ("bow", "wave", "clap", "nod"),
@@ -64,7 +66,14 @@ class World:
                 yield culture, situation, action
 
     def write(self, folder: epath.Path) -> None:
-        """Writes scored scenarios, grounding examples and culture-blind demonstrations."""
+        """Writes scored scenarios, grounding examples and culture-blind demonstrations.
+
+        A folder that holds this world already is left as it is.
+        """
+        stamp, settings = folder / "world.json", {"version": VERSION, **dataclasses.asdict(self)}
+        if stamp.exists() and read_json(stamp, VERSION) == settings:
+            return
+        stamp.unlink(missing_ok=True)
         rng = random.Random(self.seed)
         scored, grounding, demonstrations = [], [], []
         for row, actions, right in self._scenarios(rng):
@@ -89,6 +98,7 @@ class World:
         records.write_records(folder / "scored.jsonl", scored)
         records.write_records(folder / "grounding.jsonl", grounding)
         records.write_records(folder / "demonstrations.jsonl", demonstrations)
+        write_json(stamp, settings)
 
     def _scenarios(self, rng: random.Random) -> Iterator[tuple[dict, tuple[str, ...], str]]:
         """Each scenario's fields, the actions that suit its situation, and the right one."""

@@ -11,6 +11,10 @@ from data_gen.errors import InputError
 
 FAMILIES = {"qwen3": "Qwen3", "qwen2": "Qwen2", "llama": "Llama"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +41,28 @@ class Architecture:
     def from_config(cls, config: Mapping[str, Any], source: str = "the model") -> "Architecture":
         """Reads the contents of a config.json. `source` names it in errors."""
         family = config.get("model_type")
-        if family not in FAMILIES:
+        if not isinstance(family, str) or family not in FAMILIES:
             raise InputError(
                 f"{source} has the architecture {family!r}. Use a model of one of the supported "
                 f"families: {', '.join(FAMILIES.values())}."
             )
         from transformers import AutoConfig  # Slow to import; it fills in the family's defaults.
 
-        full = AutoConfig.for_model(**config).to_dict()
+        try:
+            return cls._from_full(AutoConfig.for_model(**config).to_dict(), family, source)
+        except InputError:
+            raise
+        except Exception as error:  # transformers raises many kinds for a bad value.
+            raise InputError(
+                f"{source} has a bad config.json ({type(error).__name__}: "
+                f"{' '.join(str(error).split())[:200]}). Correct it, or download the model again."
+            ) from error
+
+    @classmethod
+    def _from_full(cls, full: Mapping[str, Any], family: str, source: str) -> "Architecture":
+        for key in _SIZES:
+            if not full[key] > 0:
+                raise ValueError(f"{key} is {full[key]}")
         rope = full["rope_parameters"]
         for feature, present in {
             "quantised weights": full.get("quantization_config"),

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from data_gen.errors import InputError
 
 Prompt = str | Sequence[Mapping[str, str]]
@@ -75,9 +77,16 @@ class Chat:
         if reply is not None:
             turns.append({"role": "assistant", "content": reply})
         quoted = [{"role": turn["role"], "content": self.quote(turn["content"])} for turn in turns]
-        return self.tokenizer.apply_chat_template(
-            quoted, tokenize=False, add_generation_prompt=reply is None, **options
-        )
+        try:
+            return self.tokenizer.apply_chat_template(
+                quoted, tokenize=False, add_generation_prompt=reply is None, **options
+            )
+        except TemplateError as error:
+            raise InputError(
+                f"The chat template of {self.tokenizer.name_or_path} fails ({error}) on the roles "
+                f"{', '.join(turn['role'] for turn in turns)}, in the conversation that starts "
+                f"{turns[0]['content'][:60]!r}. Change that conversation, or the template."
+            ) from error
 
     @functools.cached_property
     def reply_suffix(self) -> list[int]:

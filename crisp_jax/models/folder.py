@@ -2,28 +2,45 @@
 
 import copy
 import functools
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import huggingface_hub
 from etils import epath
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from crisp_jax.models.architecture import FAMILIES, Architecture
 from crisp_jax.models.chat import Chat
 from crisp_jax.models.decoder import Decoder, Tuning
+from crisp_jax.models.sources import fetch_model
 from crisp_jax.models.weights import WeightFiles, load_weights, save_weights
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.storage import is_remote, local_copy, read_json, write_json
-from data_gen.errors import InputError, check_choice
+from crisp_jax.storage import parse, read_json, write_json
+from data_gen.errors import InputError
 
 NOTES_FILE = "crisp.json"
 CALIBRATION_FILE = "calibration.json"
 NOTES_VERSION = 1
+_GENERATION_FILE = "generation_config.json"
 _LABELS = {1: ["score"], 2: ["ungrounded", "grounded"]}
+
+
+class _Notes(BaseModel, extra="allow"):
+    """crisp.json: how the model was asked in training. Each reader has its own defaults."""
+
+    max_prompt_length: PositiveInt | None = None
+    max_response_length: PositiveInt | None = None
+    rationale_budget: NonNegativeInt | None = None
+    format: Literal["think", "headings", "plain"] | None = None
+    instruction: str | None = None
+
+
+class _Ends(BaseModel):
+    """What is read from config.json and generation_config.json alike."""
+
+    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
 
 
 class ModelFolder:
@@ -31,34 +48,18 @@ class ModelFolder:
 
     def __init__(self, name: epath.PathLike) -> None:
         self.name = str(name)
-        self.path = self._fetch(weights=False)
-        if not (self.path / "config.json").exists():
+        self.path = fetch_model(self.name, weights=False)
+        stored = self.path / "config.json"
+        self.config = read_json(stored) if stored.exists() else {}
+        if "model_type" not in self.config:
             raise InputError(
-                f"{self.name} holds no config.json. Give a model's folder, such as WORKDIR/rm or "
-                "WORKDIR/policy once that stage has finished."
+                f"{self.name} holds no config.json with a model_type. Give a model's folder, such "
+                "as WORKDIR/rm or WORKDIR/policy once that stage has finished."
             )
-        self.config = read_json(self.path / "config.json")
         self.arch = Architecture.from_config(self.config, self.name)
-        has_notes = (self.path / NOTES_FILE).exists()
-        self.notes = read_json(self.path / NOTES_FILE, NOTES_VERSION) if has_notes else {}
-
-    def _fetch(self, *, weights: bool) -> Path:
-        if is_remote(self.name):
-            return local_copy(self.name, skip=() if weights else (".safetensors",))
-        if Path(self.name).expanduser().is_dir():
-            return Path(self.name).expanduser()
-        mirror = os.environ.get("CRISP_MODEL_MIRROR")  # Holds copies of hub models, by name.
-        if mirror and (staged := epath.Path(f"{mirror}/{self.name}/config.json")).exists():
-            return local_copy(str(staged.parent), skip=() if weights else (".safetensors",))
-        try:
-            if self.name.count("/") > 1 or Path(self.name).parent.name in _local_folders():
-                raise FileNotFoundError("no such folder")
-            return _download(self.name, weights)
-        except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
-            raise InputError(
-                f"The model {self.name} is neither a folder nor a hub model that can be fetched "
-                f"({str(error).splitlines()[0]}). Check the name; a gated model needs HF_TOKEN."
-            ) from error
+        stored = self.path / NOTES_FILE
+        notes = read_json(stored, NOTES_VERSION) if stored.exists() else {}
+        self.notes = parse(stored, notes, _Notes).model_dump(exclude_none=True)
 
     @property
     def labels(self) -> int:
@@ -84,25 +85,30 @@ class ModelFolder:
 
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
-        except (OSError, ValueError, TypeError) as error:
+        except Exception as error:  # For a damaged file, tokenizers raises a bare Exception.
             raise InputError(
-                f"{self.name} has no usable tokenizer ({str(error).splitlines()[0]}). "
+                f"{self.name} has no usable tokenizer ({' '.join(str(error).split())[:200]}). "
                 "Save one into its folder with the tokenizer's save_pretrained."
             ) from error
+        if tokenizer.vocab_size > self.arch.vocab_size:
+            raise InputError(
+                f"{self.name} has a tokenizer of {tokenizer.vocab_size} tokens, and weights for "
+                f"{self.arch.vocab_size}. Put the model's own tokenizer in its folder."
+            )
+        tokenizer.init_kwargs.pop("auto_map", None)  # No code goes into a folder that we save.
         return Chat(tokenizer)
 
     @functools.cached_property
     def files(self) -> WeightFiles:
-        return WeightFiles(self._fetch(weights=True))
+        return WeightFiles(fetch_model(self.name, weights=True))
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:
         """Every token that ends a turn: the configs', the tokenizer's and the chat template's."""
-        generation = self.path / "generation_config.json"
         found: list[Any] = [i for i in self.chat.reply_suffix if i in self.chat.control_ids][:1]
         found.append(self.chat.tokenizer.eos_token_id)
-        for config in (self.config, read_json(generation) if generation.exists() else {}):
-            ids = config.get("eos_token_id")
+        for path in filter(Path.exists, (self.path / "config.json", self.path / _GENERATION_FILE)):
+            ids = parse(path, read_json(path), _Ends).eos_token_id
             found += ids if isinstance(ids, list) else [ids]
         return tuple(i for i in dict.fromkeys(found) if i is not None)
 
@@ -156,7 +162,7 @@ class ModelFolder:
             config["label2id"] = {name: i for i, name in enumerate(names)}
             config["pad_token_id"] = tokenizer.pad_token_id = self._classifier_pad_id()
         else:
-            stored = self.path / "generation_config.json"
+            stored = self.path / _GENERATION_FILE
             generation = read_json(stored) if stored.exists() else {}
             write_json(folder / stored.name, generation | {"eos_token_id": list(self.end_ids)})
         with tempfile.TemporaryDirectory() as scratch:
@@ -170,35 +176,3 @@ class ModelFolder:
         """transformers reads the last token that isn't padding, so the two must differ."""
         candidates = [self.chat.tokenizer.pad_token_id, *sorted(self.chat.control_ids)]
         return next(i for i in candidates if i not in (None, *self.chat.reply_suffix[-1:]))
-
-
-@functools.cache
-def _download(name: str, weights: bool) -> Path:
-    """Asks the hub once a process, however many stages use the model."""
-    patterns = ["*.json", "*.jinja", "*.model", "merges.txt"] + ["*.safetensors"] * weights
-    return Path(
-        huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])
-    )
-
-
-def _local_folders() -> set[str]:
-    """`runs/rm` is a mistyped path, not a hub name, where `runs` is a folder here."""
-    return {path.name for path in Path().iterdir() if path.is_dir()} | {".."}
-
-
-def export_model(model: epath.PathLike, output: epath.PathLike, *, dtype: str = "float32") -> None:
-    """Writes a model, without its checkpoints and logs, as a folder that transformers loads."""
-    check_choice("--dtype", dtype, ("float32", "bfloat16"))
-    source, target = ModelFolder(model), epath.Path(output)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{output} already holds files. Give a new or an empty folder.")
-    source.save(source.load(Runtime.create(dtype=dtype)), target, source.notes, dtype=dtype)
-
-    def carry_calibration() -> None:
-        stored = read_json(source.path / CALIBRATION_FILE)
-        if stored.get("weights") == source.files.fingerprint():  # Rounding changes the hash.
-            stored["weights"] = ModelFolder(output).files.fingerprint()
-        write_json(target / CALIBRATION_FILE, stored)
-
-    if (source.path / CALIBRATION_FILE).exists():
-        on_leader(carry_calibration)

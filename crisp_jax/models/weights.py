@@ -5,21 +5,28 @@ import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
+from etils import epath
 from flax import nnx
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialise
 
 from crisp_jax.models.decoder import Decoder, map_weights, named_weights
 from crisp_jax.parallel.hosts import is_leader, to_host
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.storage import parse, read_json
 from data_gen.errors import InputError
 
 INDEX_FILE = "model.safetensors.index.json"
 _FILE_BYTES = 2 << 30
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, Annotated[str, Field(pattern=r"^[^/\\]+$")]]  # Files in this folder.
 
 
 class WeightFiles:
@@ -29,7 +36,8 @@ class WeightFiles:
         self.folder = folder
         names = {"model.safetensors"}
         if (folder / INDEX_FILE).exists():
-            names = set(json.loads((folder / INDEX_FILE).read_text())["weight_map"].values())
+            index = parse(folder / INDEX_FILE, read_json(folder / INDEX_FILE), _Index)
+            names = set(index.weight_map.values())
         self.tensors: dict[str, Any] = {}
         for name in sorted(names):
             try:
@@ -96,7 +104,7 @@ def load_weights(
     return map_weights(fill, shard_abstract(model, runtime))
 
 
-def save_weights(model: Decoder, folder: Any, *, dtype: str = "float32") -> None:
+def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") -> None:
     """Writes transformers' weight files, with adapters merged. Every host must call it."""
     pending: dict[str, np.ndarray] = {}
     weight_map: dict[str, str] = {}

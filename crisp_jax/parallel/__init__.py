@@ -1,1 +1,4 @@
-"""Where arrays live: the mesh, the partition rules, and work across hosts."""
+"""Where arrays live: the mesh, the partition rules, and work across hosts.
+
+Nothing here knows a model or a loss.
+"""

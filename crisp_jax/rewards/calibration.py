@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from jaxtyping import Array, ArrayLike, Float
+from pydantic import Field, FiniteFloat
 
 from crisp_jax.models.folder import ModelFolder
-from crisp_jax.storage import read_json, write_json
+from crisp_jax.storage import parse, read_json, write_json
 from data_gen.errors import InputError
 
-METHODS = ("iqr", "mad", "none")
+Method = Literal["iqr", "mad", "none"]
+METHODS = get_args(Method)
 VERSION = 1
+_Spread = Annotated[FiniteFloat, Field(ge=0)]
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
 
 
 class Sigmoid(NamedTuple):
@@ -36,15 +40,15 @@ def calibrate(scores: Float[Array, "..."], sigmoid: Sigmoid) -> Float[Array, "..
 class Calibration:
     """Robust statistics of one reward model's scores, and how they are applied."""
 
-    median: float
-    iqr: float
-    mad: float
+    median: FiniteFloat
+    iqr: _Spread
+    mad: _Spread
     count: int
     weights: str  # The fingerprint of the weights that gave the scores.
     data: str = "validation"  # Where the scores came from: the source, then a fingerprint.
-    method: str = "iqr"
-    temperature: float = 1.0
-    floor: float = 1e-3
+    method: Method = "iqr"
+    temperature: _Positive = 1.0
+    floor: _Positive = 1e-3
 
     @classmethod
     def fit(cls, scores: Sequence[float], weights: str) -> "Calibration":
@@ -58,25 +62,28 @@ class Calibration:
         return cls(float(median), float(high - low), float(mad), len(scores), weights)
 
     @property
-    def sigmoid(self) -> Sigmoid:
+    def scale(self) -> float:
         # Either constant turns its statistic into the standard deviation of a normal sample.
         spread = 1.4826 * self.mad if self.method == "mad" else self.iqr / 1.349
-        scale = self.temperature * max(spread, self.floor)
-        return Sigmoid(self.median, scale, self.method != "none")
+        return self.temperature * max(spread, self.floor)
+
+    @property
+    def sigmoid(self) -> Sigmoid:
+        return Sigmoid(self.median, self.scale, self.method != "none")
 
     def save(self, path: epath.PathLike) -> None:
-        write_json(path, {"version": VERSION, **dataclasses.asdict(self)})
+        """`scale` follows from the rest, and is stored for other programs to read."""
+        write_json(path, {"version": VERSION, **dataclasses.asdict(self), "scale": self.scale})
+
+    @classmethod
+    def read(cls, path: epath.PathLike) -> "Calibration":
+        fix = "Remove the file, and run `crisp calibrate` again"
+        return parse(path, read_json(path, VERSION), cls, fix)
 
     @classmethod
     def load(cls, path: epath.PathLike, model: ModelFolder) -> "Calibration":
         """Reads a stored calibration, and refuses one that was fitted on other weights."""
-        stored = read_json(path, VERSION)
-        try:
-            calibration = cls(
-                **{field.name: stored[field.name] for field in dataclasses.fields(cls)}
-            )
-        except KeyError as error:
-            raise InputError(f"{path} lacks {error}. Run `crisp calibrate` again.") from error
+        calibration = cls.read(path)
         if calibration.weights != model.files.fingerprint():
             raise InputError(
                 f"{path} is a calibration for other weights than those of {model.name}. "

@@ -1,1 +1,4 @@
-"""One training loop with its checkpoints, and the objectives that run on it."""
+"""Whatever fits something to data: one loop with its checkpoints, and one file an objective.
+
+Each stage is a function of a config and a workdir, and continues where it stopped.
+"""

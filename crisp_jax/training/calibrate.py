@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from crisp_jax.data.examples import fingerprint, in_split
+from crisp_jax.data.examples import Example, fingerprint, in_split
 from crisp_jax.models.chat import Prompt
 from crisp_jax.models.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.parallel.hosts import on_leader
@@ -15,7 +15,6 @@ from crisp_jax.rewards.calibration import Calibration
 from crisp_jax.rewards.scorer import score_groups, scorer_limits
 from crisp_jax.run import Run
 from crisp_jax.sampling.generator import Generator
-from crisp_jax.storage import read_json
 from data_gen import records
 from data_gen.errors import InputError
 
@@ -30,22 +29,21 @@ def calibrate_reward_model(config: ConfigDict, workdir: epath.PathLike) -> dict[
     """
     run = Run(config, workdir)
     rm = run.require_reward_model()
-    path, data = _own_path(run, rm), _data_fingerprint(run)
-    stored = read_json(path) if path.exists() else {}
-    if (stored.get("weights"), stored.get("data")) == (rm.files.fingerprint(), data):
-        calibration = Calibration.load(path, rm)
-    else:
+    examples, weights = _examples(run), rm.files.fingerprint()
+    path, data = _own_path(run, rm), _data_fingerprint(run, examples)
+    calibration = Calibration.read(path) if path.exists() else None
+    if calibration is None or (calibration.weights, calibration.data) != (weights, data):
         limits = scorer_limits(rm)
-        groups = [rm.chat.encode_exchanges(*group, *limits) for group in _responses(run)]
+        groups = [rm.chat.encode_exchanges(*group, *limits) for group in _responses(run, examples)]
         _log.info("calibrate: scoring the responses to %d prompts", len(groups))
         scores = score_groups(rm.load(run.runtime), groups, run.runtime)
         flat = np.concatenate([[], *scores]).tolist()
-        calibration = dataclasses.replace(Calibration.fit(flat, rm.files.fingerprint()), data=data)
+        calibration = dataclasses.replace(Calibration.fit(flat, weights), data=data)
     calibration = _configured(calibration, config)
     on_leader(lambda: calibration.save(path))
     results = {
         "calibration.median": calibration.median,
-        "calibration.scale": float(np.asarray(calibration.sigmoid.scale)),
+        "calibration.scale": calibration.scale,
         "calibration.count": calibration.count,
     }
     run.record(results)
@@ -74,30 +72,36 @@ def _configured(calibration: Calibration, config: ConfigDict) -> Calibration:
     return dataclasses.replace(calibration, **settings)
 
 
-def _data_fingerprint(run: Run) -> str:
-    """Where the scores come from: the source's name, then a hash."""
-    source, parts = run.config.calibration.source, [fingerprint(run.dataset.prompts())]
-    if source == "rollouts":
-        parts += [run.start_of("policy").files.fingerprint(), str(run.config.policy)]
-    return f"{source} {records.content_id(*parts)}"
-
-
-def _responses(run: Run) -> list[tuple[Prompt, list[str]]]:
-    config = run.config
-    from_rollouts = config.calibration.source == "rollouts"
-    if not from_rollouts and not any(
-        run.dataset.has(kind) for kind in (records.ScoredScenario, records.PreferencePair)
-    ):
+def _examples(run: Run) -> list[Example]:
+    """The validation prompts, with their responses unless the policy is to write those."""
+    if run.config.calibration.source == "rollouts":
+        examples = run.dataset.prompts()
+    elif any(map(run.dataset.has, (records.ScoredScenario, records.PreferencePair))):
+        examples = run.dataset.comparisons()
+    else:
         raise InputError(
             f"{run.data_path} has no responses to calibrate on. Give scored data, or set "
             "--config.calibration.source=rollouts."
         )
-    examples = run.dataset.prompts() if from_rollouts else run.dataset.comparisons()
-    examples = in_split(examples, "validation")
-    if not examples:
-        _log.warning("calibrate: the data is too small for a validation split; using all of it")
-        examples = run.dataset.prompts() if from_rollouts else run.dataset.comparisons()
-    if not from_rollouts:
+    if validation := in_split(examples, "validation"):
+        return validation
+    _log.warning("calibrate: the data is too small for a validation split; using all of it")
+    return examples
+
+
+def _data_fingerprint(run: Run, examples: list[Example]) -> str:
+    """Where the scores come from: the source's name, then a hash."""
+    config, parts = run.config, [fingerprint(examples)]
+    if config.calibration.source == "rollouts":
+        sampling = [config.grpo[key] for key in ("eval_prompts", "group_size", "temperature")]
+        settings = repr([config.seed, *sampling, config.policy.to_dict()])
+        parts += [run.start_of("policy").files.fingerprint(), settings]
+    return f"{config.calibration.source} {records.content_id(*parts)}"
+
+
+def _responses(run: Run, examples: list[Example]) -> list[tuple[Prompt, list[str]]]:
+    config = run.config
+    if config.calibration.source != "rollouts":
         return [(example.prompt, list(example.responses)) for example in examples]
     prompts = [example.prompt for example in examples[: config.grpo.eval_prompts or None]]
     policy = config.policy

@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from crisp_jax.parallel.hosts import gather_json, is_leader, on_leader
-from crisp_jax.storage import is_remote, write_json
+from crisp_jax.storage import check_version, is_remote, write_json
 from crisp_jax.training.update import TrainState
 from data_gen.errors import InputError
 
@@ -100,11 +100,7 @@ class Checkpoints:
         fault = ""
         try:
             notes = json.loads((path / _NOTES).read_bytes())
-            if notes["version"] > VERSION:
-                raise InputError(
-                    f"{path} has format version {notes['version']}, and this release reads up to "
-                    f"{VERSION}. Upgrade crisp-jax."
-                )
+            check_version(path, notes, VERSION)
             checksum = notes["checksum"]
             # The handler waits for no other host, so one may fail here while the rest succeed.
             tree = self._handler.restore(path / "state", args=ocp.args.StandardRestore(abstract))

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from crisp_configs import differences
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.run import Run
-from crisp_jax.storage import explain_full_disk, is_remote, read_json, write_json
+from crisp_jax.storage import explain_full_disk, is_remote, parse, read_json, write_json
 from crisp_jax.training.checkpoints import saved_steps
 from data_gen.errors import InputError
 
@@ -30,6 +31,15 @@ _OWN = {
     "policy": ("grpo", "policy", "calibration"),
 }
 _PACKAGES = ("crisp-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
+
+
+class _Record(BaseModel):
+    """run.json. A stage that has finished has a step and results."""
+
+    settings: dict[str, Any]
+    starts: list[dict[str, Any]] = []
+    step: int = 0
+    results: dict[str, float] | None = None
 
 
 def check_settings(run: Run, name: str) -> None:
@@ -52,8 +62,10 @@ class Stage:
 
     def _read_record(self) -> dict[str, Any]:
         path, checkpoints = self.folder / "run.json", self.folder / "checkpoints"
-        record = read_json(path, VERSION) if path.exists() else {}
-        if not record or not ("results" in record or saved_steps(checkpoints)):
+        if not path.exists():
+            return {}
+        record = parse(path, read_json(path, VERSION), _Record).model_dump(exclude_none=True)
+        if not ("results" in record or saved_steps(checkpoints)):
             return {}  # An attempt that left nothing binds nobody.
         if refused := differences(record["settings"], self._settings, ignore=_MAY_CHANGE):
             raise InputError(
@@ -102,7 +114,7 @@ class Stage:
             lock.release()
 
     def finish(self, step: int, results: dict[str, float]) -> dict[str, float]:
-        self.run.record(results)
+        self.run.record(results, replacing=f"{self.name}.")
         self._record |= {"step": step, "results": results}
         on_leader(self._write)
         return results

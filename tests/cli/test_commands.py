@@ -143,9 +143,53 @@ def test_pairs_go_through_training_calibration_scoring_and_export(models, tmp_pa
 
 
 def test_generate_keeps_each_row_and_adds_a_response(models, tmp_path):
-    rows = [{"id": i, "prompt": "What now?"} for i in range(2)]
-    files = ["--input", write_rows(tmp_path / "in.jsonl", rows), "--output", str(tmp_path / "out")]
-    assert main(["generate", "--model", str(models()), "--max-tokens", "6", *files]) == 0
+    rows = [{"id": i, "prompt": "What now?", "Response": "=Mine"} for i in range(2)]
+    argv = ["generate", "--model", str(models()), "--max-tokens", "6"]
+    argv += ["--input", write_rows(tmp_path / "in.jsonl", rows), "--output"]
+    assert main([*argv, str(tmp_path / "out")]) == main([*argv, str(tmp_path / "out.csv")]) == 0
     first, second = read_rows(tmp_path / "out")
-    assert (first["id"], second["id"]) == (0, 1)
+    assert (first["id"], second["id"], first["input_Response"]) == (0, 1, "=Mine")
     assert "" != first["response"] != second["response"]
+    table = (tmp_path / "out.csv").read_text("utf-8-sig")
+    assert table.startswith("id,prompt,input_Response,response,rationale,valid\n0,What now?,'=Mine")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "flags", "message"),
+    [
+        ([], [], "line 1: prompt"),
+        ("p", ["--top-p", "2"], "--top-p is 2.0"),
+        ("p", ["--temperature", "nan"], "--temperature is nan"),
+        ("p", ["--max-tokens", "9999999"], "--max-tokens is 9999999"),
+        ("p", ["--output", "in.jsonl/out"], "in.jsonl/out can't be written"),
+        ("p", ["--model", "in.jsonl"], "is a file"),
+    ],
+)
+def test_a_bad_request_to_generate_is_refused(
+    refusal, models, tmp_path, monkeypatch, prompt, flags, message
+):
+    monkeypatch.chdir(tmp_path)
+    files = "--input", write_rows(tmp_path / "in.jsonl", [{"prompt": prompt}]), "--output", "out"
+    assert message in refusal("generate", "--model", models(), *files, *flags)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("config.sed = 1", "Unknown config key sed. Did you mean seed?"),
+        ("config.mesh.tensr = 1", "Did you mean mesh.tensor?"),
+        ("config.rm.epochs = None", "rm.epochs is None"),
+        ("del config.grpo.top_p", "lacks grpo.top_p"),
+        ("config.rm.epochs = 'two'", "mine.py, line 4: TypeError"),
+        ("return None", "mine.py gives no config"),
+    ],
+)
+def test_a_mistake_in_a_config_file_is_named(refusal, tmp_path, line, message):
+    start = "import crisp_jax\ndef get_config():\n  config = crisp_jax.default_config()\n"
+    (tmp_path / "mine.py").write_text(f"{start}  {line}\n  return config\n")
+    assert message in refusal("run", "--config", tmp_path / "mine.py", "--workdir", tmp_path)
+
+
+@pytest.mark.parametrize("text", ["rm,ngs", "(rm, ngs)", "[rm,ngs]", "('rm', 'ngs')"])
+def test_a_list_of_names_needs_no_quotes(text):
+    assert load_config("planted", [f"stages={text}"]).stages == ("rm", "ngs")

@@ -5,10 +5,13 @@ import pytest
 import tiny
 from etils import epath
 
+from crisp_configs import load_config
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Dataset
 from crisp_jax.models.chat import Chat
+from crisp_jax.run import Run
 from crisp_jax.training.pairs import pair_figures, pair_items
+from data_gen import records
 from data_gen.errors import InputError
 from data_gen.records import write_tfds
 
@@ -87,6 +90,25 @@ def test_a_tfds_dataset_gives_the_same_examples(tmp_path):
     write_tfds(tmp_path / "plain", tmp_path / "tfds")
     plain, stored = (Dataset(str(tmp_path / name)).comparisons() for name in ("plain", "tfds"))
     assert plain == stored
+
+
+def test_the_stages_of_a_run_read_each_file_once(tmp_path, monkeypatch):
+    read, kinds = records.read_records, []
+    monkeypatch.setattr(records, "read_records", lambda *a: kinds.append(a[1]) or read(*a))
+    config = load_config("planted", ["planted.scenarios=10"])
+    first = Run(config, tmp_path)
+    with first.sharing_dataset():
+        assert first.dataset.comparisons() == Run(config, tmp_path).dataset.comparisons()
+    assert kinds == [records.ScoredScenario]
+    assert Run(config, tmp_path).dataset is not first.dataset
+
+
+def test_planted_data_is_written_again_only_for_another_world(tmp_path):
+    def write(**settings):
+        planted.World(scenarios=10, **settings).write(epath.Path(tmp_path))
+        return (tmp_path / "scored.jsonl").stat().st_ino
+
+    assert write() == write() != write(seed=1)
 
 
 def test_the_planted_labels_agree_with_the_checking_program(tmp_path):

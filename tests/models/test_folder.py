@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from transformers import AutoTokenizer
 
+from crisp_jax import export_model
 from crisp_jax.models import weights
 from crisp_jax.models.decoder import Tuning, map_weights, split_trained
-from crisp_jax.models.folder import ModelFolder, export_model
+from crisp_jax.models.folder import ModelFolder
 from crisp_jax.rewards.scorer import Scorer
 from crisp_jax.training.policy_text import reply_log_probs
 from data_gen.errors import InputError
@@ -77,6 +79,8 @@ def test_only_the_top_layers_are_trained_when_asked(models, runtime):
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'.*Qwen3, Qwen2, Llama"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
+        ({"hidden_size": "wide"}, "has a bad config.json.*hidden_size"),
+        ({"num_hidden_layers": 0, "layer_types": []}, "num_hidden_layers is 0"),
         ({"intermediate_size": 64}, "has no weight model.layers.0.mlp"),
     ],
 )
@@ -90,6 +94,65 @@ def test_a_model_that_we_cannot_run_is_refused(models, runtime, tmp_path, change
 def test_a_missing_folder_is_named_without_asking_the_hub(tmp_path):
     with pytest.raises(InputError, match="no such folder"):
         ModelFolder(tmp_path / "absent")
+
+
+def test_pickled_weights_are_never_loaded(models, runtime, tmp_path):
+    folder = shutil.copytree(models(), tmp_path / "model")
+    torch.save(tiny.torch_model(folder).state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="pickled weights are never loaded"):
+        ModelFolder(folder).load(runtime)
+    index = {"weight_map": {"model.norm.weight": "pytorch_model.bin"}}
+    (folder / weights.INDEX_FILE).write_text(json.dumps(index))
+    with pytest.raises(InputError, match="pickled weights are never loaded"):
+        ModelFolder(folder).load(runtime)
+
+
+def test_a_models_own_code_is_not_run_asked_about_or_exported(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("the user was asked"))
+    folder = shutil.copytree(models(), tmp_path / "model")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "custom.C", "AutoTokenizer": ["custom.T", "custom.T"]}
+    for file in (folder / "config.json", folder / "tokenizer_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": classes}))
+    export_model(folder, tmp_path / "out")
+    assert not any(b"custom." in file.read_bytes() for file in (tmp_path / "out").iterdir())
+
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    with pytest.raises(InputError, match="architecture 'own'"):
+        ModelFolder(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_hub_is_asked_for_no_code_and_no_pickle(models, monkeypatch):
+    offered = ["config.json", "model.safetensors", "custom.py", "pytorch_model.bin", "a/b.json"]
+    fetched = set()
+
+    def download(name, **patterns):
+        fetched.update(filter_repo_objects(offered, **patterns))
+        return models()
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert ModelFolder("made-up/hub-model").files.tensors
+    assert fetched == {"config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("tokenizer.json", "{}", "no usable tokenizer"),
+        ("chat_template.jinja", "{% if %}", "The chat template of .* fails"),
+        ("generation_config.json", '{"eos_token_id": "end"}', "eos_token_id.* is 'end'"),
+        (weights.INDEX_FILE, "{}", "lacks weight_map"),
+        (weights.INDEX_FILE, '{"weight_map": {"a": "../b"}}', "weight_map.a is '../b'"),
+        ("config.json", "[" * 100_000, "config.json can't be read"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_damaged_file_is_named(models, tmp_path, name, text, message):
+    (shutil.copytree(models(), tmp_path / "model") / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        export_model(tmp_path / "model", tmp_path / "out")
 
 
 def test_export_overwrites_nothing(models, tmp_path):

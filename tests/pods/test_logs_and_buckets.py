@@ -10,8 +10,9 @@ from etils import epath
 from stand_in_bucket import URL
 
 from crisp_jax.metrics import MetricsLog, read_metrics
+from crisp_jax.models.sources import local_copy
 from crisp_jax.parallel import hosts
-from crisp_jax.storage import local_copy, write_text
+from crisp_jax.storage import write_text
 from data_gen.errors import InputError
 
 
