@@ -2,42 +2,82 @@
 
 import argparse
 import logging
+import shlex
 import sys
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import data_gen
 from data_gen.errors import InputError
-from data_gen.tasks import TASKS
 
-_COMMANDS = {
+
+class _Task(NamedTuple):
+    summary: str
+    function: str  # A public one, from a config and a workdir to counts.
+    config: str
+    outputs: str
+
+
+_STAGES = {
+    "run": "turn norms into a dataset: the next four commands in order",
     "norms": "read the sources, extract their norms and drop duplicates",
     "scenarios": "write and refine scenarios for each norm, and split them",
     "responses": "write and judge responses, rationales and triplets",
     "pairs": "choose preference pairs, and write the TFDS datasets",
-    "run": "all four in order",
 }
-_EPILOG = """Set any config value with --config.KEY=VALUE, such as --config.llm.model=NAME or
---config.data.path=FILE_OR_FOLDER. The endpoint is $OPENAI_BASE_URL, with the key $OPENAI_API_KEY.
-The same command again continues where it stopped."""
+_TASKS = {
+    "mine": _Task(
+        "turn a file of comments into cultural descriptors",
+        "mine_descriptors",
+        "culturebank",
+        "descriptors.jsonl if any were found, and review.csv if any were flagged",
+    ),
+    "questions": _Task(
+        "write an indirect question for each descriptor, and data for SFT",
+        "write_questions",
+        "culturebank",
+        "descriptors.jsonl and demonstrations.jsonl",
+    ),
+    "conversations": _Task(
+        "write conversations that vary in style, and a sheet for raters",
+        "write_conversations",
+        "conversations",
+        "conversations.jsonl and sheet.csv",
+    ),
+    "ratings": _Task(
+        "read the raters' sheets back, and make preference pairs",
+        "collect_ratings",
+        "conversations",
+        "ratings.jsonl and pairs.jsonl",
+    ),
+}
+_SETTINGS = """Set any config value with --config.KEY=VALUE, such as --config.llm.model=NAME or
+--config.data.path=FILE_OR_FOLDER. The endpoint is $OPENAI_BASE_URL, with the key
+$OPENAI_API_KEY."""
+_EPILOG = f"{_SETTINGS} The same command again continues where it stopped."
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "crisp-data", description="Turns cultural norms into training data.", epilog=_EPILOG
     )
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _STAGES.items():
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
-        command.add_argument("--config", required=True, help="quickstart, paper or a Python file")
+        command.add_argument(
+            "--config", default="default", help="default, quickstart, paper or a Python file"
+        )
         command.add_argument("--workdir", help="the folder for the dataset and the stored replies")
         command.add_argument(
             "--dry-run", action="store_true", help="estimate calls, tokens and cost, and stop"
         )
-    for name, task in TASKS.items():
+    for name, task in _TASKS.items():
         command = commands.add_parser(
             name, help=task.summary, description=task.summary, epilog=_EPILOG
         )
         command.add_argument("--config", default=task.config, help="%(default)s, or a Python file")
         command.add_argument("--workdir", required=True, help="the folder for what it writes")
+        command.set_defaults(dry_run=False)
     return parser
 
 
@@ -50,12 +90,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     from crisp_configs import split_overrides
 
     overrides, rest = split_overrides(argv)
-    args = parser.parse_args(rest)
+    args, unknown = parser.parse_known_args(rest)
+    if unknown:
+        parser.error(f"there is no option {unknown[0]!r}. {' '.join(_SETTINGS.split())}")
     if not (args.workdir or args.dry_run):
-        parser.error("give --workdir, or --dry-run")
+        parser.error("say where to write, with --workdir FOLDER")
     logging.basicConfig(format="%(message)s")
     try:
-        _run(args, overrides)
+        config = data_gen.load_config(args.config, overrides)
+        stages = None if args.command == "run" else [args.command]
+        if args.command in _TASKS:
+            _run_task(_TASKS[args.command], config, args.workdir)
+        elif args.dry_run:
+            _estimate(config, stages)
+        else:
+            _run_stages(config, args.workdir, stages)
     except InputError as error:
         print(f"crisp-data: {error}", file=sys.stderr)
         return 2
@@ -65,30 +114,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(args: argparse.Namespace, overrides: list[str]) -> None:
-    from crisp_configs import load_config
-    from data_gen import card, pipeline, plan
+def _run_task(task: _Task, config: Any, workdir: str) -> None:
+    for label, count in getattr(data_gen, task.function)(config, workdir).items():
+        print(f"{count:>9,}  {label}")
+    print(f"In {workdir}: {task.outputs}")
 
-    config = load_config(args.config, overrides, program="data")
-    if args.command in TASKS:
-        print(TASKS[args.command].run(config, args.workdir))
-        return
-    stages = pipeline.STAGES if args.command == "run" else [args.command]
-    if args.dry_run:
-        print(card.markdown_table(card.cost_table(pipeline.estimate(config, stages))))
-        print(
-            f"\nThis assumes {plan.MEAN_ROUNDS} rounds a draft and {plan.KEPT_SHARE:.0%} kept. "
-            "Reasoning tokens come on top.\nDollars need llm.input_price and llm.output_price."
-        )
-        return
-    figures = pipeline.generate(config, args.workdir, stages)
+
+def _estimate(config: Any, stages: list[str] | None) -> None:
+    from data_gen.stages import card, plan
+
+    print(card.markdown_table(data_gen.estimate_cost(config, stages=stages)))
+    print(
+        f"\nThis assumes {plan.MEAN_ROUNDS} rounds a draft and {plan.KEPT_SHARE:.0%} kept. "
+        "Reasoning tokens come on top.\nDollars need llm.input_price and llm.output_price."
+    )
+
+
+def _run_stages(config: Any, workdir: str, stages: list[str] | None) -> None:
+    from data_gen.stages import card
+
+    figures = data_gen.make_dataset(config, workdir, stages=stages)
     print(card.markdown_table(figures.cost), end="\n\n")
     print(", ".join(f"{count:,} {name}" for name, count in figures.counts.items()) + ".")
     if failed := sum(row["count"] for row in figures.rejects if row["reason"] == "no_usable_reply"):
         print(f"{failed:,} more were left out for want of a usable reply: see rejects.jsonl.")
-    if "scenarios" in stages and not figures.counts["scenarios"]:
+    if stages in (None, ["scenarios"]) and not figures.counts["scenarios"]:
         print("No scenario was kept. rejects.jsonl says why; a stronger model may be needed.")
-    print(f"The data card is {args.workdir.rstrip('/')}/{card.FILE_NAME}")
+    print(f"The data card is {workdir.rstrip('/')}/{card.FILE_NAME}")
+    if stages in (None, ["pairs"]) and figures.counts["pairs"]:
+        print(
+            "To train a reward model on it: crisp train-rm --config quickstart "
+            f"--config.data.path={shlex.quote(workdir)} --workdir runs/rm"
+        )
 
 
 if __name__ == "__main__":

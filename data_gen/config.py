@@ -1,12 +1,17 @@
-"""The settings of `crisp-data`, their defaults and their allowed values."""
+"""The settings of the four stages, their defaults and their allowed values."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeVar
 
 from ml_collections import ConfigDict
 from pydantic import BaseModel, Field
 
+import crisp_configs
+from data_gen.errors import InputError
 from data_gen.llm import llm_config
+from data_gen.llm.config import checked
 
+T = TypeVar("T", bound=BaseModel)
 Score = Annotated[int, Field(ge=1, le=5)]
 RESPONDER_PREFIX = "responder_"
 
@@ -14,7 +19,7 @@ RESPONDER_PREFIX = "responder_"
 class Data(BaseModel):
     """Where the norms come from. `limit` counts source rows, and 0 is all of them."""
 
-    path: str = "starter"
+    path: str = ""
     cultures: str = ""  # Such as "Japan, South Korea". Empty keeps all.
     limit: int = Field(default=0, ge=0)
     min_agreement: float = Field(default=0.8, gt=0.5, le=1)  # Of a descriptor that is a norm.
@@ -91,4 +96,16 @@ def data_config(*, responders: int = 10) -> ConfigDict:
         | {role: {"temperature": 0.0} for role in checkers}
         | {f"{RESPONDER_PREFIX}{n + 1}": {"temperature": 1.0} for n in range(responders)}
     )
-    return config
+    return config.lock()
+
+
+def load_config(name_or_file: str = "default", overrides: Sequence[str] = ()) -> ConfigDict:
+    """A config of `crisp-data`, by its name or its file, with overrides such as "llm.model=M"."""
+    return crisp_configs.load_config(name_or_file, overrides, program="data")
+
+
+def settings_of(config: ConfigDict, kind: type[T], *, usual: str) -> T:
+    """A whole config's checked settings. `usual` names an installed config that has them all."""
+    if any(key not in config for key in [*kind.model_fields, "llm"]):
+        raise InputError(f"This command needs --config {usual}, or a file built on it.")
+    return checked(kind, config.to_dict(), "")

@@ -32,7 +32,8 @@ def culture_name(spelling: str) -> str:
     """
     name = unicodedata.normalize("NFKC", spelling).lower().replace("’", "'").replace(".", "")
     name = " ".join(re.sub(r"[_-]", " ", name).split())
-    name = re.sub(r"^(.+), ?(north|south|the|.+ of)$", r"\2 \1", name).removeprefix("the ")
+    name = re.sub(r"^(.{1,99}), ?(north|south|the|.{1,99} of)$", r"\2 \1", name)
+    name = name.removeprefix("the ")
     return _NAMES.get(name) or re.sub(
         r"[\w']+", lambda word: word[0] if word[0] in _SMALL_WORDS else word[0].capitalize(), name
     )

@@ -1,36 +1,36 @@
-"""A workdir: its output files, and the record that keeps a changed setting from spoiling them."""
+"""A workdir: its files of records, and the record of the last run of each command in it."""
 
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
 
 from etils import epath
-from ml_collections import ConfigDict
 from pydantic import BaseModel
 
-from crisp_configs import differences
 from data_gen.errors import InputError
-from data_gen.llm import RESUMABLE_KEYS, Client
-from data_gen.plan import Step
-from data_gen.records import Norm, content_id, read_records, write_records
+from data_gen.records import read_records, write_records
 from data_gen.records.files import atomic_writer
-from data_gen.sources import Quiz
+from data_gen.records.schemas import Record
 
-FILE_NAME = "data_run.json"
-VERSION = 1
-OUTPUTS = (
-    "norms",
-    "scenarios",
-    "normcompass",
-    "scored",
-    "grounding",
-    "triplets",
-    "pairs",
-    "rejects",
-)
 T = TypeVar("T", bound=BaseModel)
+STAGES_RUN = "data"  # The four stages share one record.
+
+
+class Run(Record):
+    """What `<id>_run.json` holds.
+
+    Attributes:
+        versions: of Python and of the packages that made the requests.
+        changes: the settings that were changed between runs, for the four stages.
+        counts: what the other commands found. Empty until one has finished.
+    """
+
+    versions: dict[str, str] = {}
+    changes: list[str] = []
+    counts: dict[str, int] = {}
+    config: dict[str, Any]
 
 
 def read_output(workdir: epath.Path, name: str, kind: type[T]) -> list[T]:
@@ -48,74 +48,43 @@ def write_output(workdir: epath.Path, name: str, records: Sequence[BaseModel]) -
         path.unlink(missing_ok=True)
 
 
-def check_workdir(workdir: epath.Path) -> None:
-    """Refuses a folder that is not yet a workdir and has files that a run would replace."""
-    if workdir.is_dir() and not (workdir / FILE_NAME).exists():
-        for name in [*(f"{name}.jsonl" for name in OUTPUTS), "tfds", "data_card.md"]:
+def check_outputs(workdir: epath.Path, names: Sequence[str], *, owners: Sequence[str]) -> None:
+    """Refuses a folder in which these files would replace any that none of `owners` wrote."""
+    if workdir.exists() and not workdir.is_dir():
+        raise InputError(f"{workdir} is a file. Give a folder as the workdir.")
+    if STAGES_RUN not in owners and last_run(workdir, STAGES_RUN):
+        raise InputError(f"{workdir} holds a dataset of `crisp-data run`. Choose another workdir.")
+    if not any(last_run(workdir, owner) for owner in owners):
+        for name in names:
             if (workdir / name).exists():
                 raise InputError(
-                    f"{workdir} has a {name} that crisp-data did not write, and would replace. "
+                    f"{workdir} has a {name} that this command did not write, and would replace. "
                     "Choose another workdir."
                 )
 
 
-def check_and_record(
+def last_run(workdir: epath.Path, command: str) -> Run | None:
+    """What a command last recorded here, if it has run."""
+    path = workdir / f"{command}_run.json"
+    return read_records(path, Run)[0] if path.exists() else None
+
+
+def record_run(
     workdir: epath.Path,
-    config: ConfigDict,
-    client: Client,
-    items: Sequence[Norm | Quiz],
-    steps: Sequence[Step],
+    command: str,
+    config: Mapping[str, Any],
+    *,
+    counts: Mapping[str, int] | None = None,
+    changes: Sequence[str] = (),
 ) -> None:
-    """Refuses a change that would leave stored replies unused, and records any other.
-
-    A role that has no stored reply yet may change freely, so a mistyped model can be corrected.
-    """
-    resolved = config.to_dict()
-    resolved["data"]["fingerprint"] = content_id(*(item.model_dump_json() for item in items))
-    resolved["llm"] = {**client.settings.model_dump(), "roles": {}}
-    for name, role in client.roles.items():
-        prompts = [s.example_prompt(client.settings.prompts) for s in steps if s.role == name]
-        resolved["llm"]["roles"][name] = {
-            **role.model_dump(),
-            "extra_body": json.dumps(role.extra_body, sort_keys=True),
-            "prompt_fingerprint": content_id(*prompts),
-        }
-
-    path = workdir / FILE_NAME
-    old = _read(path) if path.exists() else {"config": resolved, "changes": []}
-    paid = {row.role for row in client.usage()}
-    free = [*RESUMABLE_KEYS, "prompts", "output", "data.path"]
-    free += [f"roles.{name}" for name in client.roles if name not in paid]
-    refused = differences(old["config"], resolved, ignore=free)
-    refused += [f"llm.roles.{name}: removed" for name in sorted(paid - set(client.roles))]
-    if paid and refused:
-        shown = "".join(f"\n  {line}" for line in refused[:12])
-        raise InputError(
-            f"{workdir} was started with other settings or data:{shown}\n"
-            "Repeat the original ones, or choose a new workdir."
-        )
-    record = {
-        "version": VERSION,
-        "versions": {
-            "python": platform.python_version(),
-            **{name: metadata.version(name) for name in ("crisp-jax", "openai", "pydantic")},
-        },
-        "changes": old["changes"] + differences(old["config"], resolved),
-        "config": resolved,
-    }
-    with atomic_writer(path) as file:
-        file.write(json.dumps(record, indent=2).encode())
-
-
-def _read(path: epath.Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_text())
-        if record["version"] <= VERSION:
-            return {"config": dict(record["config"]), "changes": list(record["changes"])}
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{path} is not the record of a crisp-data run. Choose another workdir."
-        ) from error
-    raise InputError(
-        f"{path} has format {record['version']}, newer than {VERSION}. Upgrade crisp-jax."
+    """Replaces a command's record."""
+    packages = {name: metadata.version(name) for name in ("crisp-jax", "openai", "pydantic")}
+    run = Run(
+        id=command,
+        versions={"python": platform.python_version(), **packages},
+        changes=list(changes),
+        counts=dict(counts or {}),
+        config=dict(config),
     )
+    with atomic_writer(workdir / f"{command}_run.json") as file:
+        file.write(json.dumps(run.model_dump(), indent=2).encode() + b"\n")

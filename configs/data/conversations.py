@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from data_gen.conversations.config import conversation_config
+from data_gen import conversation_config
 
 
 def get_config() -> ConfigDict:

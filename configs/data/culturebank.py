@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from data_gen.mining.config import mining_config
+from data_gen import mining_config
 
 
 def get_config() -> ConfigDict:

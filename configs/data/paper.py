@@ -6,11 +6,10 @@ Set `data.path` to a folder with your copies of NormAd, CulturalBench and FORK, 
 
 from ml_collections import ConfigDict
 
-from data_gen.config import data_config
+from data_gen import data_config
 
 
 def get_config() -> ConfigDict:
     config = data_config(responders=10)
-    config.data.path = ""
     config.llm.concurrency = 64
     return config

@@ -2,11 +2,12 @@
 
 from ml_collections import ConfigDict
 
-from data_gen.config import data_config
+from data_gen import data_config
 
 
 def get_config() -> ConfigDict:
     config = data_config(responders=3)
+    config.data.path = "starter"
     config.data.limit = 12
     config.scenarios.chronotopes = 2
     config.splits.validation = 0.15

@@ -49,4 +49,4 @@ def conversation_config() -> ConfigDict:
     """The config that config files start from."""
     config = ConfigDict(ConversationSettings().model_dump())
     config.llm = llm_config(ROLES)
-    return config
+    return config.lock()

@@ -1,6 +1,5 @@
 """`crisp-data conversations`: one conversation for each situation and relationship, and a sheet."""
 
-import asyncio
 import itertools
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,17 @@ from etils import epath
 from ml_collections import ConfigDict
 from pydantic import BaseModel
 
-from data_gen import journal
 from data_gen.agents import Agent
+from data_gen.blocking import blocking
+from data_gen.config import settings_of
 from data_gen.conversations.config import ROLES, ConversationSettings
 from data_gen.conversations.records import FILE_NAME, Conversation, Responses
 from data_gen.llm import CallFailed, Client
-from data_gen.llm.config import checked
 from data_gen.records import read_rows
 from data_gen.records.rows import fold
 from data_gen.records.schemas import Text
 from data_gen.records.spreadsheet import write_csv
-from data_gen.workdir import read_output, write_output
+from data_gen.workdir import check_outputs, read_output, record_run, write_output
 
 SHEET_NAME = "sheet.csv"
 _RATER_COLUMNS = ("choice", "country", "rater")
@@ -36,7 +35,8 @@ SCENE_WRITER = Agent(Path(__file__).with_name("scene_writer.jinja"), str)
 TURN_WRITER = Agent(Path(__file__).with_name("turn_writer.jinja"), Turns)
 
 
-def write_conversations(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
+@blocking
+async def write_conversations(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
     """Writes WORKDIR/conversations.jsonl, and WORKDIR/sheet.csv for raters.
 
     Conversations that the file already has stay as they are, edits included, since raters may be
@@ -45,14 +45,9 @@ def write_conversations(config: ConfigDict, workdir: epath.PathLike) -> dict[str
     Returns:
         How many conversations there are, and how many could not be written.
     """
-    return asyncio.run(write_conversations_async(config, workdir))
-
-
-async def write_conversations_async(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
-    """`write_conversations`, for a program whose event loop is already running."""
     workdir = epath.Path(workdir).expanduser()
-    settings = checked(ConversationSettings, config.to_dict(), "")
-    journal.check_outputs(workdir, [FILE_NAME, SHEET_NAME], owners=["conversations"])
+    settings = settings_of(config, ConversationSettings, usual="conversations")
+    check_outputs(workdir, [FILE_NAME, SHEET_NAME], owners=["conversations"])
     for agent in (SCENE_WRITER, TURN_WRITER):
         agent.check(config.llm.prompts)
     conversations = read_output(workdir, "conversations", Conversation)
@@ -70,7 +65,8 @@ async def write_conversations_async(config: ConfigDict, workdir: epath.PathLike)
             "conversations with no usable reply": written.count(None),
         }
         models = {role: client.roles[role].model for role in ROLES}
-        journal.record(workdir, "conversations", settings, models, counts)
+        recorded = settings.model_dump() | {"models": models}
+        record_run(workdir, "conversations", recorded, counts=counts)
         if any(written):
             write_output(workdir, "conversations", conversations)
         if _is_filled_in(workdir / SHEET_NAME):
@@ -106,5 +102,5 @@ def sheet_row(conversation: Conversation) -> dict[str, str]:
 
 
 def _is_filled_in(sheet: epath.Path) -> bool:
-    rows = read_rows(sheet) if sheet.exists() else ()
+    rows = read_rows(sheet, names=_RATER_COLUMNS) if sheet.exists() else ()
     return any(cell and fold(key) in _RATER_COLUMNS for _, row in rows for key, cell in row.items())

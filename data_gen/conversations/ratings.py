@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen import journal
+from data_gen.config import settings_of
 from data_gen.conversations.config import ConversationSettings
 from data_gen.conversations.records import (
     CHOICES,
@@ -15,10 +15,9 @@ from data_gen.conversations.records import (
     read_ratings,
 )
 from data_gen.errors import InputError
-from data_gen.llm.config import checked
 from data_gen.records import PreferencePair, content_id
 from data_gen.records.schemas import Split
-from data_gen.workdir import write_output
+from data_gen.workdir import check_outputs, record_run, write_output
 
 
 def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
@@ -28,10 +27,10 @@ def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, in
         Counts of the ratings, of the rows skipped, and of the ranges that rest on one rating.
     """
     workdir = epath.Path(workdir).expanduser()
-    settings = checked(ConversationSettings, config.to_dict(), "")
+    settings = settings_of(config, ConversationSettings, usual="conversations")
     if not settings.data.path:
         raise InputError("Say where the filled sheets are, with --config.data.path=FILE_OR_FOLDER.")
-    journal.check_outputs(workdir, ["ratings.jsonl", "pairs.jsonl"], owners=["ratings"])
+    check_outputs(workdir, ["ratings.jsonl", "pairs.jsonl"], owners=["ratings"])
     conversations = read_conversations(workdir)
     rows = read_ratings(settings.data.path, conversations)
     ratings = [rating for rating in rows if rating.choice]
@@ -45,7 +44,7 @@ def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, in
         "ranges that rest on one rating": sum(accepted.raters == 1 for accepted in ranges),
         "pairs": len(pairs),
     }
-    journal.record(workdir, "ratings", settings, {}, counts)
+    record_run(workdir, "ratings", settings.model_dump(), counts=counts)
     write_output(workdir, "ratings", ratings)
     write_output(workdir, "pairs", pairs)
     return counts

@@ -12,8 +12,8 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model
 
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
-from data_gen.records import content_id, dataset_path, read_records, read_rows
-from data_gen.records.files import parse_row
+from data_gen.records import content_id, dataset_path, read_records
+from data_gen.records.files import data_files, iter_records
 from data_gen.records.schemas import Record, Text
 
 FILE_NAME = "conversations.jsonl"
@@ -119,16 +119,10 @@ def read_ratings(path: epath.PathLike, conversations: Sequence[Conversation]) ->
     A sheet that names a single country or rater needs to do so in one row only.
     """
     given = dataset_path(path)
-    files = [given]
-    if given.is_dir():
-        endings = (".csv", ".tsv", ".json", ".jsonl")
-        files = sorted(
-            f for f in given.iterdir() if f.suffix.lower() in endings and f.name[0] not in ".~"
-        )
     known = {conversation.id for conversation in conversations}
     ratings = []
     first_seen: dict[tuple[str, str, str], str] = {}
-    for where, rating in (row for file in files for row in _read_sheet(file)):
+    for where, rating in (row for file in data_files(given) for row in _read_sheet(file)):
         ratings.append(rating)
         if rating.conversation not in known:
             raise InputError(
@@ -144,15 +138,12 @@ def read_ratings(path: epath.PathLike, conversations: Sequence[Conversation]) ->
                 "Remove one, or give two raters two names."
             )
     if not any(rating.choice for rating in ratings):
-        raise InputError(
-            f"{given} has no ratings. Save each sheet as CSV, with 1 to 5 in the column choice."
-        )
+        raise InputError(f"{given} has no ratings. Write 1 to 5 in each sheet's column choice.")
     return ratings
 
 
 def _read_sheet(file: epath.Path) -> list[tuple[str, Rating]]:
-    rows = [(f"{file}, line {line}", row) for line, row in read_rows(file)]
-    ratings = [(where, parse_row(row, Rating, where=where)) for where, row in rows]
+    ratings = list(iter_records(file, Rating))
     for field, spell in (("country", culture_name), ("rater", str.strip)):
         given = {spell(getattr(rating, field)) for _, rating in ratings} - {""}
         only = given.pop() if len(given) == 1 else ""

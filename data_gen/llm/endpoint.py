@@ -22,6 +22,7 @@ _JSON_MODES = ["schema", "object", "text"]
 # Given in full, since the SDK would make a deep copy of each default.
 _OPTIONS: Any = {"max_retries": 0, "timeout": None, "headers": {}, "params": {}}
 _MAX_RETRY_AFTER = 900.0
+_CHECK_URL = "Check the base URL ($OPENAI_BASE_URL), which usually ends in /v1"
 _NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit balance", re.IGNORECASE)
 _ABOUT_JSON = re.compile(r"response_format|json[_ ](schema|object|mode)|grammar", re.IGNORECASE)
 
@@ -47,16 +48,17 @@ class Endpoint:
                 f"No model is set for the role {name!r}. Give --config.llm.model=NAME for all "
                 f"roles, or --config.llm.roles.{name}.model=NAME for this one."
             )
-        self._role, self._key = role, os.environ.get(role.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        self._role, self.key = role, os.environ.get(role.api_key_env, "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
             raise InputError(f"${role.api_key_env} holds characters that no key has. Set it again.")
-        if not self._key and role.base_url == OPENAI_URL:
+        if not self.key and role.base_url == OPENAI_URL:
             raise InputError(
                 f"The role {name!r} has no key. Set ${role.api_key_env or 'OPENAI_API_KEY'}, "
                 "or set $OPENAI_BASE_URL to a server that needs none."
             )
         address, mark, query = role.base_url.partition("?")
-        self._url = f"{address.rstrip('/')}/chat/completions{mark}{query}"
+        address = address.rstrip("/").removesuffix("/chat/completions")
+        self._url = f"{address}/chat/completions{mark}{query}"
         self.label = f"{role.model} at {address}"
         self.pacer = Pacer(role.requests_per_minute, role.tokens_per_minute)
         self._json_mode = _JSON_MODES.index(role.json_mode)
@@ -90,18 +92,22 @@ class Endpoint:
                     raw = await self._sdk.post(
                         self._url, content=to_json(body), cast_to=bytes, options=_OPTIONS
                     )
-                self._reached = True
+                first, self._reached = not self._reached, True
+                if first and raw.lstrip().startswith(b"<"):
+                    raise InputError(f"{self.label} answered with a web page. {_CHECK_URL}.")
                 return read_completion(raw, input_tokens=tokens)
             except openai.APIStatusError as error:
                 self._reached = True
-                status, text = error.status_code, self._redact(error.response.text)
+                status, text = error.status_code, self.redact(error.response.text)
                 if status not in (400, 422, 500, 501) or not self._adapt(body, text):
                     raise self._failure(status, text, error.response.headers) from None
+            except InputError:
+                raise
             except TimeoutError:
                 raise TryAgain(f"no reply in {timeout:g} s (llm.timeout)") from None
             except (openai.APIConnectionError, aiohttp.ClientError, ValueError) as error:
                 cause = error.__cause__ if isinstance(error, openai.APIError) else error
-                said = self._redact(str(cause or "") or str(error))
+                said = self.redact(str(cause or "") or str(error))
                 refused = cause and isinstance(cause.__cause__, aiohttp.ClientConnectorError)
                 if refused and not self._reached:
                     raise InputError(
@@ -130,7 +136,7 @@ class Endpoint:
 
         http = openai.DefaultAioHttpClient()
         http.headers.clear()
-        key = self._key or "none"
+        key = self.key or "none"
         return Sdk(base_url=self._url, api_key=key, http_client=http)
 
     def _body(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -173,14 +179,13 @@ class Endpoint:
         said, wait = f"HTTP {status}: {text}", retry_after(headers)
         if status == 401:
             variable = self._role.api_key_env
-            fix = (
-                f"Check ${variable}" if variable else "Name its variable in the role's api_key_env"
-            )
-            return InputError(f"{self.label} refused the key ({said}). {fix}.")
+            if not self.key:
+                fix = f"Set ${variable}" if variable else "Name its variable in api_key_env"
+                return InputError(f"{self.label} wants a key, and none is set ({said}). {fix}.")
+            return InputError(f"{self.label} refused the key ({said}). Check ${variable}.")
         if status == 404:
             return InputError(
-                f"{self.label} was not found ({said}). Check the model's name, and the base URL, "
-                "which usually ends in /v1."
+                f"{self.label} was not found ({said}). {_CHECK_URL}, and the model's name."
             )
         if status == 402 or _NO_CREDIT.search(text) or wait > _MAX_RETRY_AFTER:
             return InputError(
@@ -193,9 +198,9 @@ class Endpoint:
             return TryAgain(said, wait)
         return CallFailed(said)
 
-    def _redact(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """A server's words on one short line. Some quote the key that they were given."""
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:500]
+        return " ".join((text.replace(self.key, "[key]") if self.key else text).split())[:500]
 
 
 def retry_after(headers: Mapping[str, str]) -> float:

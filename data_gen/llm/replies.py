@@ -6,10 +6,10 @@ import json
 import re
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
-from data_gen.records.files import match_fields
+from data_gen.records.fields import match_fields
 
 T = TypeVar("T")
 _DECODER = json.JSONDecoder(strict=False)  # Models write raw line breaks inside strings.
@@ -37,8 +37,8 @@ class Reply(BaseModel, frozen=True):
     cut_off: bool = False
     refused: bool = False
     top_logprobs: list[dict[str, float]] = []
-    input_tokens: int = 0
-    output_tokens: int = 0
+    input_tokens: int = Field(default=0, ge=0, lt=2**40)
+    output_tokens: int = Field(default=0, ge=0, lt=2**40)
 
 
 def estimate_tokens(text: str) -> int:
@@ -88,8 +88,8 @@ def _candidates(token: dict[str, Any]) -> dict[str, float]:
 
 
 def _finite(logprob: float | None) -> float:
-    """JSON has no minus infinity."""
-    return -9999.0 if logprob is None else max(logprob, -9999.0)
+    """JSON has neither NaN nor minus infinity, and no probability is above 1."""
+    return min(logprob, 0.0) if logprob is not None and logprob > -9999 else -9999.0
 
 
 def _text(content: Any) -> str:

@@ -91,8 +91,11 @@ class ReplyStore:
 
     def get(self, key: str) -> Reply | None:
         """The reply stored under this key, if any."""
-        row = self._db.execute("SELECT reply FROM replies WHERE key = ?", [key]).fetchone()
-        return Reply.model_validate_json(row[0]) if row else None
+        try:
+            row = self._db.execute("SELECT reply FROM replies WHERE key = ?", [key]).fetchone()
+            return Reply.model_validate_json(row[0]) if row else None
+        except (sqlite3.DatabaseError, ValueError) as error:
+            raise InputError(f"{self._path} is damaged. Remove it, or restore a copy.") from error
 
     def put(self, key: str, role: str, model: str, reply: Reply) -> None:
         """Stores a reply, and commits."""

@@ -1,5 +1,5 @@
 """CultureBank's pipeline (Shi et al., 2024): comments to descriptors, and those to questions.
 
-docs/culturebank.md is the manual. The entry points are `pipeline.mine` and
-`questions.write_questions`.
+docs/culturebank.md is the manual. `pipeline` and `questions` hold the two commands. Only this
+package needs the `mining` extra. The descriptor itself is in `data_gen.records`.
 """

@@ -11,8 +11,9 @@ from etils import epath
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from data_gen.errors import InputError
-from data_gen.records import content_id, dataset_path, read_rows
-from data_gen.records.files import parse_row
+from data_gen.records import content_id, dataset_path
+from data_gen.records.files import iter_records
+from data_gen.records.rows import fold
 from data_gen.records.schemas import Record
 
 MAX_COMMENT_CHARACTERS = 10_000
@@ -20,10 +21,12 @@ _REMOVED = ("", "[deleted]", "[removed]")
 
 
 def _year(value: Any) -> int:
-    """The year of a date in any order, or of a Unix time in seconds or milliseconds."""
+    """The year of a date in any order, of a Unix time, or of a spreadsheet's count of days."""
     text = str(value).strip()
     if stamp := re.fullmatch(r"(\d{9,10})(\d{3})?([.,]\d+)?", text):
         return datetime.datetime.fromtimestamp(int(stamp[1]), datetime.UTC).year
+    if days := re.fullmatch(r"([3-6]\d{4})([.,]\d+)?", text):
+        return (datetime.date(1899, 12, 30) + datetime.timedelta(int(days[1]))).year
     if year := re.search(r"(?<![\d.]\d)(?<!\d)((?:19|20)\d\d)(?=\D|$|[01]\d[0-3]\d$)", text):
         return int(year[1])
     raise ValueError("write a date with its year in four digits, or a Unix time")
@@ -61,17 +64,20 @@ def read_comments(
     comment with no author. A comment that repeats another of the same voice is left out.
     """
     file = dataset_path(path)
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give one file of comments.")
+    spellings: dict[str, str] = {}
     comments: dict[str, Comment] = {}
     counts: collections.Counter[str] = collections.Counter()
-    for line, row in itertools.islice(read_rows(file), limit or None):
-        comment = parse_row(row, Comment, where=f"{file}, line {line}")
+    for _, comment in itertools.islice(iter_records(file, Comment), limit or None):
         # A phone number must not hide behind no-break spaces or full-width digits.
         comment.text = text = unicodedata.normalize("NFKC", comment.text or "").strip()
         comment.title = unicodedata.normalize("NFKC", comment.title)
-        comment.source = comment.source or source or file.stem
+        named = comment.source.strip() or source or file.stem
+        comment.source = spellings.setdefault(fold(named), named)
         wording = content_id(*f"{comment.title} {text}".casefold().split())
-        known = comment.author.strip() not in _REMOVED
-        comment.author = content_id(comment.source, comment.author.strip()) if known else wording
+        author = comment.author.strip().casefold()
+        comment.author = wording if author in _REMOVED else content_id(fold(named), author)
         comment.id = content_id(comment.author, wording)
         counts["comments"] += 1
         if text in _REMOVED or not re.search(r"\w", text):

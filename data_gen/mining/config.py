@@ -66,4 +66,4 @@ def mining_config() -> ConfigDict:
         {role: {"temperature": 0.0} for role in MINING_ROLES}
         | {"embedder": {}, "question_writer": {}, "question_rater": {"temperature": 1.0}}
     )
-    return config
+    return config.lock()

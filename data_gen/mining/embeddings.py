@@ -1,7 +1,7 @@
 """Sentence embeddings, from an ONNX model on this computer or from an endpoint."""
 
 import io
-import os
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -68,13 +68,13 @@ def endpoint_embedder(role: Role, settings: Settings) -> Embedder:
     """The `/embeddings` route of an OpenAI-compatible server."""
     import openai
 
-    label, key = Endpoint("embedder", role).label, os.environ.get(role.api_key_env, "").strip()
+    endpoint = Endpoint("embedder", role)
 
     def embed(texts: Sequence[str]) -> np.ndarray:
         try:
             with openai.OpenAI(
                 base_url=role.base_url,
-                api_key=key or "none",
+                api_key=endpoint.key or "none",
                 max_retries=settings.max_retries,
                 timeout=settings.timeout,
             ) as sdk:
@@ -86,10 +86,9 @@ def endpoint_embedder(role: Role, settings: Settings) -> Embedder:
             return np.array([rows[index] for index in range(len(texts))], np.float32)
         except (openai.OpenAIError, ValueError, LookupError, TypeError, AttributeError) as error:
             body = error.response.text if isinstance(error, openai.APIStatusError) else ""
-            said = " ".join(f"{error} {body}".split())
-            said = said.replace(key, "[key]") if key else said
+            said = endpoint.redact(f"{error} {body}")
             raise InputError(
-                f"{label} gave no embeddings ({said[:300]}). Check llm.roles.embedder, and run "
+                f"{endpoint.label} gave no embeddings ({said}). Check llm.roles.embedder, and run "
                 "the same command."
             ) from None
 
@@ -101,11 +100,10 @@ class StoredEmbeddings:
 
     def __init__(self, embedder: Embedder, model: str, folder: epath.Path) -> None:
         self._embedder, self._model = embedder, model
-        self._folder = folder / f"v{VERSION}-{content_id(model)}"
+        self._folder = folder / content_id(model)
         self._vectors: dict[str, np.ndarray] = {}
         for file in sorted(self._folder.glob("*.npz")) if self._folder.exists() else []:
-            with np.load(io.BytesIO(file.read_bytes()), allow_pickle=False) as stored:
-                self._vectors.update(zip(stored["keys"].tolist(), stored["vectors"], strict=True))
+            self._vectors.update(_read(file))
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         # Texts of a like length share a batch, so little of it is padding.
@@ -122,7 +120,17 @@ class StoredEmbeddings:
             raise InputError(f"{self._model} gave an embedding that is zero or NaN. Use another.")
         vectors /= lengths
         keys = [content_id(text) for text in texts]
-        np.savez(buffer := io.BytesIO(), keys=keys, vectors=vectors)
+        np.savez(buffer := io.BytesIO(), version=VERSION, keys=keys, vectors=vectors)
         with atomic_writer(self._folder / f"{content_id(*keys)}.npz") as file:
             file.write(buffer.getvalue())
         self._vectors.update(zip(keys, vectors, strict=True))
+
+
+def _read(file: epath.Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(io.BytesIO(file.read_bytes()), allow_pickle=False) as stored:
+            if (version := int(stored["version"])) <= VERSION:
+                return dict(zip(stored["keys"].tolist(), stored["vectors"], strict=True))
+    except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{file} is damaged. Remove it, and run the same command.") from error
+    raise InputError(f"{file} has format {version}, newer than {VERSION}. Upgrade crisp-jax.")

@@ -9,5 +9,5 @@ def require(package: str) -> None:
     """Raises `InputError`, with the command that installs it, if a package is missing."""
     if importlib.util.find_spec(package) is None:
         raise InputError(
-            f'Mining needs {package}. In crisp-jax\'s folder, run: pip install ".[mining]"'
+            f'Mining needs {package}. In your clone of crisp-jax, run: pip install ".[mining]"'
         )

@@ -4,7 +4,6 @@ Replies and embeddings are stored by content, so a second run retraces its steps
 one with more comments or other thresholds pays only for what is new.
 """
 
-import asyncio
 import collections
 import dataclasses
 import re
@@ -14,10 +13,10 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen import journal
+from data_gen.blocking import blocking
+from data_gen.config import settings_of
 from data_gen.errors import InputError
 from data_gen.llm import CallFailed, Client
-from data_gen.llm.config import checked
 from data_gen.mining import agents, embeddings, review
 from data_gen.mining.clusters import Cluster, Report, cluster_reports, similar_texts
 from data_gen.mining.comments import Comment, read_comments
@@ -25,7 +24,7 @@ from data_gen.mining.config import MINING_ROLES, MiningSettings
 from data_gen.mining.privacy import Scrubber
 from data_gen.records import content_id
 from data_gen.records.descriptors import Descriptor
-from data_gen.workdir import write_output
+from data_gen.workdir import check_outputs, record_run, write_output
 
 _AGENTS = (
     *(agents.SCREENER, agents.OBSERVER, agents.NEGATOR),
@@ -38,7 +37,8 @@ _MAYBE_NEGATED = re.compile(
 )
 
 
-def mine(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
+@blocking
+async def mine_descriptors(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
     """Turns the comments at `config.data.path` into WORKDIR/descriptors.jsonl.
 
     Flagged descriptors go to WORKDIR/review.csv instead, until it says to keep them.
@@ -49,19 +49,14 @@ def mine(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
     Raises:
         InputError: for bad settings or data, a failing endpoint or a spent budget.
     """
-    return asyncio.run(mine_async(config, workdir))
-
-
-async def mine_async(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
-    """`mine`, for a program whose event loop is already running."""
     workdir = epath.Path(workdir).expanduser()
-    settings = checked(MiningSettings, config.to_dict(), "")
+    settings = settings_of(config, MiningSettings, usual="culturebank")
     data = settings.data
     if not data.path:
         raise InputError("Say where the comments are, with --config.data.path=FILE.")
     comments, counts = read_comments(data.path, source=data.source, limit=data.limit)
     outputs = ["descriptors.jsonl", "demonstrations.jsonl", review.FILE_NAME]
-    journal.check_outputs(workdir, outputs, owners=["mine"])
+    check_outputs(workdir, outputs, owners=["mine"])
     review.read_review(workdir / review.FILE_NAME)
     for agent in _AGENTS:
         agent.check(config.llm.prompts)
@@ -73,9 +68,10 @@ async def mine_async(config: ConfigDict, workdir: epath.PathLike) -> dict[str, i
         embedder = embeddings.local_embedder(model := settings.embeddings.model)
     embed = embeddings.StoredEmbeddings(embedder, model, workdir / "embeddings")
     models = {role: client.roles[role].model for role in MINING_ROLES} | {"embedder": model}
+    recorded = settings.model_dump() | {"models": models}
 
     async with client:
-        journal.record(workdir, "mine", settings, models, {})
+        record_run(workdir, "mine", recorded)
         embed(["people"])  # An endpoint that fails should do so before the long work.
         miner = _Miner(client, settings, scrub, embed, counts)
         descriptors = await miner.moderated(await miner.descriptors(comments), workdir)
@@ -83,7 +79,7 @@ async def mine_async(config: ConfigDict, workdir: epath.PathLike) -> dict[str, i
         write_output(workdir, "demonstrations", [])  # They were made from the old descriptors.
         counts.update({f"details removed: {kind}": n for kind, n in sorted(scrub.removed.items())})
         counts["descriptors"] = len(descriptors)
-        journal.record(workdir, "mine", settings, models, counts)
+        record_run(workdir, "mine", recorded, counts=counts)
     return dict(counts)
 
 

@@ -1,26 +1,26 @@
 """`crisp-data questions`: a grounded question for each descriptor, and the first stage's data."""
 
-import asyncio
 import collections
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen import journal
+from data_gen.blocking import blocking
+from data_gen.config import settings_of
 from data_gen.errors import InputError
 from data_gen.llm import CallFailed, Client, gather
 from data_gen.llm.choices import YES_NO, weigh
-from data_gen.llm.config import checked
 from data_gen.mining.agents import QUESTION_WRITER, RELEVANCE, SUBTLETY
 from data_gen.mining.config import QUESTION_ROLES, MiningSettings, Questions
 from data_gen.records import Demonstration
 from data_gen.records.descriptors import FILE_NAME, Descriptor, read_descriptors
-from data_gen.workdir import write_output
+from data_gen.workdir import check_outputs, last_run, record_run, write_output
 
 _NO_QUESTION = {"scenario": "", "persona": "", "question": "", "relevance": None, "subtlety": None}
 
 
-def write_questions(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
+@blocking
+async def write_questions(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
     """Writes WORKDIR/descriptors.jsonl with questions, and WORKDIR/demonstrations.jsonl.
 
     The descriptors are those mined in this workdir, or else those at `config.data.path`. One that
@@ -29,16 +29,9 @@ def write_questions(config: ConfigDict, workdir: epath.PathLike) -> dict[str, in
     Returns:
         How many questions were kept, written and given up.
     """
-    return asyncio.run(write_questions_async(config, workdir))
-
-
-async def write_questions_async(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
-    """`write_questions`, for a program whose event loop is already running."""
     workdir = epath.Path(workdir).expanduser()
-    settings = checked(MiningSettings, config.to_dict(), "")
-    journal.check_outputs(
-        workdir, [FILE_NAME, "demonstrations.jsonl"], owners=["mine", "questions"]
-    )
+    settings = settings_of(config, MiningSettings, usual="culturebank")
+    check_outputs(workdir, [FILE_NAME, "demonstrations.jsonl"], owners=["mine", "questions"])
     descriptors = read_descriptors(_source(settings.data.path, workdir))
     chosen = descriptors[: settings.data.limit or None]
     waiting = [d for d in chosen if not d.question or d.relevance is not None]
@@ -61,17 +54,18 @@ async def write_questions_async(config: ConfigDict, workdir: epath.PathLike) -> 
             return descriptor.model_copy(update=_NO_QUESTION)
 
         models = {role: client.roles[role].model for role in roles}
-        journal.record(workdir, "questions", settings, models, {})
+        recorded = settings.model_dump() | {"models": models}
+        record_run(workdir, "questions", recorded)
         written = await client.map(ask, waiting, label="questions" if waiting else "")
         descriptors = list({d.id: d for d in [*descriptors, *written]}.values())
         write_output(workdir, "descriptors", descriptors)
         write_output(workdir, "demonstrations", [demonstration(d) for d in descriptors])
-        journal.record(workdir, "questions", settings, models, counts)
+        record_run(workdir, "questions", recorded, counts=counts)
     return dict(counts)
 
 
 def _source(path: str, workdir: epath.Path) -> epath.PathLike:
-    mined = journal.last_run(workdir, "mine")
+    mined = last_run(workdir, "mine")
     if mined is None:
         if not path:
             raise InputError(
@@ -79,7 +73,7 @@ def _source(path: str, workdir: epath.Path) -> epath.PathLike:
                 "--config.data.path."
             )
         return path
-    if path and epath.Path(path) not in (workdir, epath.Path(mined.settings["data"]["path"])):
+    if path and epath.Path(path) not in (workdir, epath.Path(mined.config["data"]["path"])):
         raise InputError(f"{workdir} has descriptors of its own. Use another workdir for {path}.")
     if not (workdir / FILE_NAME).exists():
         raise InputError(f"{workdir} has no descriptors. Finish `crisp-data mine`, or mine more.")

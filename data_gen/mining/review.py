@@ -4,23 +4,19 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from etils import epath
-from pydantic import BaseModel, BeforeValidator
 
-from data_gen.records import read_rows
-from data_gen.records.files import parse_row
-from data_gen.records.schemas import Text
+from data_gen.records.files import iter_records
+from data_gen.records.schemas import Record, Text, keyword
 from data_gen.records.spreadsheet import write_csv
 
 FILE_NAME = "review.csv"
 
 
-class Flagged(BaseModel, coerce_numbers_to_str=True):
+class Flagged(Record, extra="allow"):  # A reviewer's own columns are kept.
     """One row. Its descriptor stays out of the data until `decision` is "keep"."""
 
     id: Text
-    decision: Annotated[
-        Literal["", "keep", "drop"], BeforeValidator(lambda word: str(word).strip().casefold())
-    ] = ""
+    decision: Annotated[Literal["", "keep", "drop"], keyword({})] = ""
     reason: str = ""
     cultural_group: str = ""
     statement: str = ""
@@ -30,9 +26,7 @@ class Flagged(BaseModel, coerce_numbers_to_str=True):
 
 def read_review(path: epath.Path) -> dict[str, Flagged]:
     """The rows by id, or none if there is no file yet."""
-    rows = read_rows(path) if path.exists() else ()
-    flagged = (parse_row(row, Flagged, where=f"{path}, line {line}") for line, row in rows)
-    return {row.id: row for row in flagged}
+    return {row.id: row for _, row in iter_records(path, Flagged)} if path.exists() else {}
 
 
 def update_review(path: epath.Path, flagged: Sequence[Flagged]) -> dict[str, Flagged]:

@@ -1,14 +1,19 @@
-"""The records that both programs exchange: their schemas, readers and writers.
+"""The records that both programs exchange: their schemas, and every reader and writer of files.
 
-Importing this package loads neither JAX, the OpenAI SDK nor TensorFlow Datasets.
+A file becomes rows (`rows`), a row a record (`fields`), and a folder a dataset (`files`). Nothing
+here calls a model, and importing it loads neither JAX, the OpenAI SDK nor TensorFlow Datasets.
+The names in `__all__` are public.
 """
 
+from data_gen.records.descriptors import Descriptor, read_descriptors
 from data_gen.records.files import dataset_path, find_records, read_records, write_records
 from data_gen.records.pairs import select_pairs
 from data_gen.records.rows import read_rows
 from data_gen.records.schemas import (
+    Chronotope,
     Demonstration,
     GroundingExample,
+    Message,
     Norm,
     PreferencePair,
     Scenario,
@@ -20,8 +25,11 @@ from data_gen.records.schemas import (
 from data_gen.records.tfds import write_tfds
 
 __all__ = [
+    "Chronotope",
     "Demonstration",
+    "Descriptor",
     "GroundingExample",
+    "Message",
     "Norm",
     "PreferencePair",
     "Scenario",
@@ -31,6 +39,7 @@ __all__ = [
     "content_id",
     "dataset_path",
     "find_records",
+    "read_descriptors",
     "read_records",
     "read_rows",
     "select_pairs",

@@ -9,10 +9,8 @@ from etils import epath
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from data_gen.cultures import culture_name
-from data_gen.errors import InputError
 from data_gen.records.files import dataset_path, read_records
-from data_gen.records.rows import fold, read_rows
-from data_gen.records.schemas import Norm, Record, Split, Text, content_id
+from data_gen.records.schemas import Record, Split, Text, content_id
 
 FILE_NAME = "descriptors.jsonl"
 MAX_FIELD_CHARACTERS = 4000
@@ -120,6 +118,7 @@ class Descriptor(Behavior, Record):
 
     @property
     def support_level(self) -> SupportLevel:
+        """The paper's band for this many people."""
         return next(level for level, least in SUPPORT_LEVELS.items() if self.support >= least)
 
     @property
@@ -144,7 +143,7 @@ def read_descriptors(path: epath.PathLike) -> list[Descriptor]:
     names no source gets the file's name.
     """
     file = dataset_path(path)
-    if (file / FILE_NAME).exists():
+    if file.is_dir() and (file / FILE_NAME).exists():
         file /= FILE_NAME
     unique: dict[str, Descriptor] = {}
     spellings: dict[str, str] = {}
@@ -154,24 +153,3 @@ def read_descriptors(path: epath.PathLike) -> list[Descriptor]:
         descriptor.sources = descriptor.sources or [file.stem]
         unique.setdefault(descriptor.id, descriptor)
     return list(unique.values())
-
-
-def holds_descriptors(file: epath.Path) -> bool:
-    """Whether a file's first row has a descriptor's columns."""
-    first = next(read_rows(file), None)
-    return first is not None and "actor_behavior" in map(fold, first[1])
-
-
-def read_norms(path: epath.PathLike, min_agreement: float, min_support: int) -> list[Norm]:
-    """The descriptors that enough people spoke of and agreed on, as norms."""
-    norms = [
-        Norm(id=d.id, culture=culture_name(d.cultural_group), text=d.statement, sources=d.sources)
-        for d in read_descriptors(path)
-        if d.agreement >= min_agreement and d.support >= min_support
-    ]
-    if not norms:
-        raise InputError(
-            f"No descriptor in {path} has an agreement of {min_agreement} and a support of "
-            f"{min_support}. Lower --config.data.min_agreement or --config.data.min_support."
-        )
-    return norms

@@ -1,25 +1,25 @@
 """Finds, reads and writes files of records, on a disk or in a bucket."""
 
 import contextlib
-import functools
 import io
-import json
 import os
-import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from etils import epath
-from pydantic import AliasChoices, BaseModel, ValidationError
+from pydantic import BaseModel
 
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
 from data_gen.records import schemas, tfds
-from data_gen.records.rows import Rows, fold, read_rows
+from data_gen.records.fields import field_names, parse_row, required_fields
+from data_gen.records.rows import ENDINGS, Rows, fold, read_rows
 
 T = TypeVar("T", bound=BaseModel)
 
+# A table that we can't read is refused with advice, which is better than passing over it.
+_REFUSED_ENDINGS = (".xls", ".ods", ".numbers", ".parquet")
 # Any one of these fields tells a file's kind. The first match wins.
 _TELLING_FIELDS: dict[type[BaseModel], set[str]] = {
     schemas.ScoredScenario: {"responses"},
@@ -44,6 +44,18 @@ def dataset_path(path: epath.PathLike) -> epath.Path:
     return found
 
 
+def data_files(path: epath.Path) -> list[epath.Path]:
+    """A file itself, or the tables in a folder, without hidden files and editors' lock files."""
+    if not path.is_dir():
+        return [path]
+    endings = (*ENDINGS, *_REFUSED_ENDINGS)
+    return sorted(
+        file
+        for file in path.iterdir()
+        if file.suffix.lower() in endings and file.name[0] not in ".~"
+    )
+
+
 def find_records(path: epath.PathLike, kind: type[BaseModel]) -> epath.Path | None:
     """The file or TFDS folder at or under `path` that holds records of this kind, if any.
 
@@ -54,8 +66,8 @@ def find_records(path: epath.PathLike, kind: type[BaseModel]) -> epath.Path | No
     if not path.is_dir():
         return path if kind not in schemas.FILE_NAMES or _kind_of_file(path) in kinds else None
     for name in (schemas.FILE_NAMES[k] for k in kinds if k in schemas.FILE_NAMES):
-        for ending in ("jsonl", "json", "csv", "tsv"):
-            if (file := path / f"{name}.{ending}").exists():
+        for ending in ENDINGS:
+            if (file := path / f"{name}{ending}").exists():
                 return file
         if folder := tfds.find_dataset(path, name):
             return folder
@@ -78,21 +90,23 @@ def read_records(path: epath.PathLike, kind: type[T]) -> list[T]:
     if source is None:
         name = schemas.FILE_NAMES.get(kind)
         lack = f"has no {name}.jsonl" if name else "is a folder"
-        raise InputError(f"{given} {lack}. Give a file with the fields {_required(kind)}.")
-    rows = tfds.read_dataset(source) if source.is_dir() else read_rows(source)
-    rows = _one_spelling_a_culture(rows) if kind in schemas.FILE_NAMES else rows
-    records = [parse_row(row, kind, where=f"{source}, line {line}") for line, row in rows]
+        raise InputError(f"{given} {lack}. Give a file with the fields {required_fields(kind)}.")
+    records = [record for _, record in iter_records(source, kind)]
     if not records:
-        raise InputError(f"{source} has no rows. Add some, with the fields {_required(kind)}.")
+        fields = required_fields(kind)
+        raise InputError(f"{source} has no rows. Add some, with the fields {fields}.")
     return records
 
 
-def parse_row(row: dict[str, Any], kind: type[T], *, where: str) -> T:
-    """Validates one row. `where` starts the message if it is bad."""
-    try:
-        return kind.model_validate(match_fields(row, kind))
-    except ValidationError as error:
-        raise InputError(f"{where}: {_explain(error, row, kind)}") from error
+def iter_records(source: epath.Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+    """Yields each record of one file or TFDS dataset, after its place: "FILE, line N"."""
+    if source.is_dir():
+        rows = tfds.read_dataset(source)
+    else:
+        rows = read_rows(source, names=field_names(kind))
+    for line, row in _one_spelling_a_culture(rows) if kind in schemas.FILE_NAMES else rows:
+        where = f"{source}, line {line}"
+        yield where, parse_row(row, kind, where=where)
 
 
 def write_records(path: epath.PathLike, records: Iterable[BaseModel]) -> None:
@@ -128,103 +142,20 @@ def _one_spelling_a_culture(rows: Rows) -> Rows:
     first: dict[str, str] = {}
     for line, row in rows:
         for key, value in row.items():
-            if key.lower() == "culture" and isinstance(value, str):
+            if key.strip().lower() == "culture" and isinstance(value, str):
                 row[key] = first.setdefault(culture_name(value), value.strip())
         yield line, row
 
 
 def _kind_of_file(path: epath.Path) -> type[BaseModel]:
-    line, row = next(read_rows(path), (0, None))
+    line, row = next(read_rows(path, names=field_names(*schemas.FILE_NAMES)), (0, None))
     if row is None:
         raise InputError(f"{path} has no rows. Add some, or give another file.")
     for kind, telling in _TELLING_FIELDS.items():
         if telling & set(map(fold, row)):
             return kind
-    wanted = "; ".join(f"{name}: {_required(kind)}" for kind, name in schemas.FILE_NAMES.items())
+    wanted = "; ".join(f"{name}: {required_fields(k)}" for k, name in schemas.FILE_NAMES.items())
     raise InputError(
         f"{path}, line {line}: no kind of record has the fields {', '.join(row)[:300]}. "
         f"Rename them to one of these sets. {wanted}."
     )
-
-
-def _required(kind: type[BaseModel]) -> str:
-    return ", ".join(name for name, field in kind.model_fields.items() if field.is_required())
-
-
-def _types_in(annotation: Any) -> Iterator[Any]:
-    yield typing.get_origin(annotation) or annotation
-    for argument in typing.get_args(annotation):
-        yield from _types_in(argument)
-
-
-class _Slot(typing.NamedTuple):
-    key: str
-    required: bool
-    is_list: bool  # And nothing but a list.
-    structured: bool
-    model: type[BaseModel] | None
-
-
-@functools.cache
-def _slots(kind: type[BaseModel]) -> dict[str, _Slot]:
-    """How to fill each field of a model, under every folded name that it goes by."""
-    slots = {}
-    for name, field in kind.model_fields.items():
-        alias = field.validation_alias
-        choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
-        keys = [key for key in choices if isinstance(key, str)] or [name]
-        types = list(_types_in(field.annotation))
-        model = next((t for t in types if isinstance(t, type) and issubclass(t, BaseModel)), None)
-        structured = bool(model) or list in types or dict in types
-        for key in keys:
-            slots[fold(key)] = _Slot(key, field.is_required(), types[0] is list, structured, model)
-    return slots
-
-
-def match_fields(row: Any, kind: type[BaseModel]) -> Any:
-    """Respells a row's keys as the model's, at every depth, and drops its empty optional cells."""
-    if isinstance(row, list):
-        return [match_fields(item, kind) for item in row]
-    if not isinstance(row, dict):
-        return row
-    slots, matched = _slots(kind), {}
-    for key, value in row.items():
-        slot = slots.get(key) or slots.get(fold(key))
-        if slot is None:
-            matched[key] = value
-        elif slot.required or value not in ("", None):
-            if slot.structured and isinstance(value, str):
-                value = _from_cell(value, slot)
-            matched[slot.key] = match_fields(value, slot.model) if slot.model else value
-    return matched
-
-
-def _from_cell(text: str, slot: _Slot) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):  # A ValidationError is a ValueError.
-        value = json.loads(text)
-        if slot.is_list and isinstance(value, list):
-            return value
-        # Where a string is allowed too, text that only looks like JSON must stay text.
-        items = value if isinstance(value, list) else [value]
-        if items and all(isinstance(item, dict) for item in items):
-            if slot.model:
-                for item in items:
-                    slot.model.model_validate(match_fields(item, slot.model))
-            return value
-    return [text] if slot.is_list and not slot.model else text
-
-
-def _explain(error: ValidationError, row: dict[str, Any], kind: type[BaseModel]) -> str:
-    problems = error.errors()
-    first = problems[0]["loc"][:1]
-    # A union reports each of its branches: the deepest one came nearest.
-    problem = max((p for p in problems if p["loc"][:1] == first), key=lambda p: len(p["loc"]))
-    field = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "missing" and len(problem["loc"]) == 1:
-        return f"no field {field!r}. Found: {', '.join(row)[:300]}. Wanted: {_required(kind)}."
-    if problem["type"] == "missing":
-        return f"no field {field!r}. Add it."
-    if not field:
-        return f"{message}."
-    return f"{field} is {repr(problem['input'])[:80]}: {message}."

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import unicodedata
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,13 +26,13 @@ def content_id(*texts: str) -> str:
     return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16]
 
 
-def _spelled(synonyms: dict[str, Any]) -> BeforeValidator:
-    """Accepts a word in any letter case, or one of its synonyms."""
+def keyword(synonyms: dict[str, Any]) -> BeforeValidator:
+    """Accepts a word in any letter case or width, with a full stop, or as one of its synonyms."""
 
     def respell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        word = value.strip().casefold()
+        word = unicodedata.normalize("NFKC", value).strip().removesuffix(".").casefold()
         return synonyms.get(word, word)
 
     return BeforeValidator(respell)
@@ -40,7 +41,7 @@ def _spelled(synonyms: dict[str, Any]) -> BeforeValidator:
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Split = Annotated[
     Literal["train", "validation", "test"] | None,
-    _spelled({"": None, "val": "validation", "valid": "validation", "dev": "validation"}),
+    keyword({"": None, "val": "validation", "valid": "validation", "dev": "validation"}),
 ]
 
 
@@ -60,7 +61,7 @@ class Record(_Part):
         if version > VERSION:
             raise ValueError(
                 f"this row has format {version}, and this release reads up to {VERSION}. "
-                "Upgrade crisp-jax"
+                "Upgrade crisp-jax, or rename the column if it is your own"
             )
         return version
 
@@ -155,7 +156,7 @@ class GroundingExample(Record):
     scenario: Text
     question: str | None = None
     rationale: Text
-    grounded: Annotated[bool, _spelled({"grounded": True, "ungrounded": False})]
+    grounded: Annotated[bool, keyword({"grounded": True, "ungrounded": False})]
     split: Split = None
 
     @model_validator(mode="after")
@@ -173,7 +174,7 @@ class GroundingExample(Record):
 class Message(_Part):
     """One turn of a conversation."""
 
-    role: Annotated[Literal["system", "user", "assistant"], _spelled({})]
+    role: Annotated[Literal["system", "user", "assistant"], keyword({})]
     content: str
 
 

@@ -1,1 +1,5 @@
-"""The steps from norms to training data, one to a file. `data_gen.pipeline` joins them."""
+"""CRISP's recipe, from norms to training data. docs/data.md is the manual.
+
+`pipeline` runs the stages, and each kind of record is made in the file of its name. `sources` reads
+the input, `plan` foresees the calls, `resume` guards a workdir, and `card` describes the result.
+"""

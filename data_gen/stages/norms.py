@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from data_gen import similarity
 from data_gen.agents.extractor import EXTRACTOR
 from data_gen.records import Norm, content_id
-from data_gen.sources import Quiz
 from data_gen.stages.job import Job
+from data_gen.stages.sources import Quiz
 
 
 async def make_norms(job: Job, items: Sequence[Norm | Quiz]) -> list[Norm]:

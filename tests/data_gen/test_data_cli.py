@@ -11,11 +11,11 @@ import pytest
 from scripted_agents import build_dataset, made_up_norms, play_agents, scripted_overrides
 from scripted_server import Http, ScriptedServer, completion, with_faults
 
-from crisp_configs import load_config
-from data_gen import pipeline
+from data_gen import estimate_cost, load_config
 from data_gen.cli import main
 from data_gen.llm.store import ReplyStore
 from data_gen.records import Norm, content_id, read_records, write_records
+from data_gen.stages.pipeline import STAGES
 
 
 def dataset(folder):
@@ -42,7 +42,7 @@ def argv(tmp_path, server):
 
 
 def test_the_stages_one_by_one_equal_a_run_and_a_second_run_is_free(argv, server, tmp_path):
-    assert [main(argv(stage)) for stage in pipeline.STAGES] == [0] * 4
+    assert [main(argv(stage)) for stage in STAGES] == [0] * 4
     calls, staged = server.count, dataset(tmp_path / "w")
     assert main(argv("run", "llm.concurrency=9")) == 0
     assert (server.count, dataset(tmp_path / "w")) == (calls, staged)
@@ -121,6 +121,15 @@ def test_quiz_questions_become_norms_and_facts_do_not(argv, tmp_path):
     assert read_records(tmp_path / "w", Norm) == [wanted]
 
 
+def test_every_norm_is_taken_unless_the_user_is_told(tmp_path, caplog):
+    write_records(tmp_path / "mine.jsonl", made_up_norms(15))
+    command = ["norms", f"--config.data.path={tmp_path / 'mine.jsonl'}", f"--workdir={tmp_path}/w"]
+    assert main(command) == 0
+    assert (len(read_records(tmp_path / "w", Norm)), caplog.text) == (15, "")
+    assert main([*command, "--config=quickstart"]) == 0
+    assert "Using 12 of the 15 rows" in caplog.text
+
+
 def test_stated_norms_need_no_model(tmp_path):
     flags = ["--config=quickstart", "--config.data.cultures=germany, Brazil"]
     assert main(["norms", *flags, f"--workdir={tmp_path}"]) == 0
@@ -132,11 +141,11 @@ def test_a_dry_run_touches_nothing_and_is_near_the_real_count(argv, server, tmp_
     assert main([*argv("run"), "--dry-run"]) == 0
     assert "| responses" in capsys.readouterr().out
     assert (server.count, (tmp_path / "w").exists()) == (0, False)
-    config = load_config("quickstart", argv("run", "llm.output_price=2.0")[5:], program="data")
-    expected = [usage for _, usage in pipeline.estimate(config)]
+    config = load_config("quickstart", argv("run", "llm.output_price=2.0")[5:])
+    expected = estimate_cost(config)[-1]
     main(argv("run"))
-    assert sum(usage.calls for usage in expected) == pytest.approx(server.count, rel=0.25)
-    assert all(usage.cost_usd == usage.output_tokens * 2 / 1e6 for usage in expected)
+    assert expected["calls"] == pytest.approx(server.count, rel=0.25)
+    assert expected["US dollars"] == pytest.approx(expected["output tokens"] * 2 / 1e6)
 
 
 @pytest.mark.slow

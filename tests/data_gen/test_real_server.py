@@ -11,7 +11,7 @@ from data_gen.errors import InputError
 from data_gen.llm import Client
 from data_gen.llm.endpoint import Endpoint
 from data_gen.llm.replies import json_schema
-from data_gen.plan import plan_steps
+from data_gen.stages.plan import plan_steps
 
 pytestmark = pytest.mark.slow
 KEY = "local-test-key"

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from scripted_server import ScriptedServer
 
-from crisp_configs import load_config
-from data_gen import pipeline
+from data_gen import load_config, make_dataset
 from data_gen.records import Norm, write_records
 
 SECRET = "zzsecret"  # In every norm, and in all that an agent who saw one says about a draft.
@@ -156,5 +155,5 @@ def build_dataset(folder, *, norms=12, overrides=(), script=play_agents):
         path = Path(sources) / "made-up.jsonl"
         write_records(path, made_up_norms(norms))
         flags = scripted_overrides(server.url, path, *overrides)
-        card = pipeline.generate(load_config("quickstart", flags, program="data"), folder)
+        card = make_dataset(load_config("quickstart", flags), folder)
     return card, server.requests

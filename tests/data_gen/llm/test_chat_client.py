@@ -2,7 +2,6 @@ import asyncio
 import email.utils
 import itertools
 import json
-import sqlite3
 import time
 
 import pytest
@@ -176,6 +175,7 @@ def test_retry_after_is_honoured(run):
     [
         (Http(401, f"Incorrect API key: {KEY}"), r"refused the key.*\[key\].*\$OPENAI_API_KEY"),
         (Http(404, "No such model"), "not found.*No such model"),
+        (Http(200, "<!doctype html>"), "a web page. Check the base URL"),
         (Http(429, {"error": {"code": "insufficient_quota"}}), "quota"),
         (Http(429, "", {"Retry-After": "86400"}), "quota"),
     ],
@@ -194,6 +194,15 @@ def test_a_bad_sample_fails_alone_but_a_bad_endpoint_stops_the_run(run, fault):
         server.script = in_turn(fault)
         with pytest.raises(InputError, match="fails every request"):
             run(server, hello, max_retries=1)
+
+
+def test_a_missing_key_is_told_from_a_wrong_one_and_a_whole_url_is_taken(run, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    with (
+        ScriptedServer(in_turn(Http(401))) as server,
+        pytest.raises(InputError, match=r"none is set.*Set \$OPENAI_API_KEY"),
+    ):
+        run(server, hello, base_url=f"{server.url}/chat/completions")
 
 
 def test_a_server_that_was_never_there_is_not_waited_for(run):
@@ -277,15 +286,13 @@ def test_bad_settings_are_refused_before_any_call(run, settings, message):
     assert server.count == 0
 
 
-def test_a_store_in_use_or_of_a_newer_format_is_refused(tmp_path):
+def test_a_store_that_is_in_use_or_damaged_is_refused(tmp_path):
     store = ReplyStore.in_folder(tmp_path)
     with pytest.raises(InputError, match="Another run is using"):
         ReplyStore.in_folder(tmp_path)
     store.close()
-    database = sqlite3.connect(tmp_path / "replies.sqlite")
-    database.execute("PRAGMA user_version = 2")
-    database.close()
-    with pytest.raises(InputError, match="format 2.*Upgrade"):
+    (tmp_path / "replies.sqlite").write_text("Not a database, for all its name.")
+    with pytest.raises(InputError, match="Can't use .*replies.sqlite"):
         ReplyStore.in_folder(tmp_path)
 
 

@@ -18,7 +18,7 @@ from data_gen.mining.clusters import Cluster, Report
 from data_gen.mining.config import Privacy
 from data_gen.mining.privacy import Scrubber
 from data_gen.records.descriptors import read_descriptors
-from data_gen.sources import read_sources
+from data_gen.stages.sources import read_sources
 
 
 class NoScrubber:
@@ -54,7 +54,7 @@ def comments(tmp_path):
 def mine(comments, server, *overrides):
     flags = [f"data.path={comments}", f"llm.base_url={server.url}", "llm.model=m", *overrides]
     config = load_config("culturebank", ["llm.max_reasks=0", *flags], program="data")
-    return pipeline.mine(config, comments.parent / "w")
+    return pipeline.mine_descriptors(config, comments.parent / "w")
 
 
 def recovered(workdir):
@@ -131,9 +131,9 @@ def test_flagged_descriptors_wait_until_a_person_keeps_them(without_models, comm
         assert mine(comments, server)["descriptors"] == 2
         rows = list(csv.DictReader(review.read_text("utf-8-sig").splitlines()))
         assert [row["reason"] for row in rows] == ["The moderator gave no verdict.", *["'=1+1"] * 2]
-        review.write_text(f"ID;Decision\n{rows[0]['id']};Keep\n{rows[1]['id']};drop\n")
+        review.write_text(f"ID;Decision;By\n{rows[0]['id']};Keep;r1\n{rows[1]['id']};drop\n")
         counts = mine(comments, server)
-        assert mine(comments, server) == counts
+        assert mine(comments, server) == counts and ",r1" in review.read_text("utf-8")
         review.write_text(f"id,decision\n{rows[0]['id']},maybe\n")
         with pytest.raises(InputError, match="review.csv, line 2: decision is 'maybe'"):
             mine(comments, server)

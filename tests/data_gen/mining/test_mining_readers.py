@@ -7,18 +7,25 @@ from data_gen.errors import InputError
 from data_gen.mining.comments import read_comments
 from data_gen.records import write_records
 from data_gen.records.descriptors import Descriptor, read_descriptors
-from data_gen.sources import read_sources
+from data_gen.stages.sources import read_sources
 
 
 @pytest.mark.parametrize(
     "date",
     ["2021", "2021-05-17T20:20:00Z", "17/05/2021", "17.05.2021", "May 17, 2021", "20210517"]
-    + [1621209600, "1621209600.0", 1621209600000],
+    + [1621209600, "1621209600.0", 1621209600000, 44333],
 )
 def test_a_comments_year_is_read_from_any_date(tmp_path, date):
     (path := tmp_path / "talk.jsonl").write_text(json.dumps({"Body": "Hi", "created_utc": date}))
     ((comment,), _) = read_comments(path)
     assert (comment.text, comment.year, comment.source) == ("Hi", 2021, "talk")
+
+
+def test_one_person_has_one_voice_however_they_and_their_source_are_spelled(tmp_path):
+    rows = [("We bow.", "Ana", "Forum"), ("We nod.", "ana", "FORUM."), ("We sit.", "Ana", "blog")]
+    rows = [dict(zip(["text", "user", "source"], row, strict=True)) for row in rows]
+    (first, same, other), _ = read_comments(write_table(tmp_path / "c.csv", rows))
+    assert first.author == same.author != other.author and same.source == "Forum"
 
 
 def test_empty_overlong_and_repeated_comments_are_counted(tmp_path):

@@ -55,7 +55,7 @@ def test_one_file_has_one_spelling_of_a_culture(tmp_path):
 def test_a_spreadsheet_reads_like_json(tmp_path):
     (tmp_path / "a.csv").write_text(
         "ID,Culture,NORM,Scenario,Question,Split,Chronotope,Responses\n,Fiji,Sit low.,A hall.,"
-        'What now?,Dev,,"[{""Text"":""Sit."",""Score"":5},{""text"":""Stand."",""score"":1}]"'
+        'What now?,Dev.,,"[{""Text"":""Sit."",""Score"":5},{""text"":""Stand."",""score"":1}]"'
     )
     wanted = ScoredScenario(**SCORED, split="validation")
     assert read_records(tmp_path / "a.csv", ScoredScenario) == [wanted]
@@ -65,7 +65,7 @@ def test_a_spreadsheet_reads_like_json(tmp_path):
     ("row", "message"),
     [
         ({**SCORED, "responses": [{"text": "a", "score": 6}]}, "responses.0.score is 6"),
-        ({**SCORED, "question": " "}, "question is ' '"),
+        ({**SCORED, "question": " "}, "question is empty"),
         ({**SCORED, "version": 2}, "version is 2.*Upgrade"),
         (SCENARIO, "no field 'responses'. Found: culture, norm.*Wanted: culture"),
     ],

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_gen.errors import InputError
-from data_gen.records import read_rows, rows
+from data_gen.records import limits, read_rows
 
 ROWS = [
     {"culture": "Perú", "text": 'Say "hi", then\nsit.'},
@@ -42,10 +42,19 @@ def test_every_way_of_saving_reads_the_same(tmp_path, encoding, newline):
         ("a.csv", "Our norms\n\n" + table(";")),
         ("a.csv", "Our norms,\n,\n" + table()),
         ("a.tsv", table("\t")),
+        ("a.csv", f"```csv\n{table()}```\n"),
+        ("a.txt", f"```json\n{LINES}```"),
     ]
     for name, text in files:
         found = read(tmp_path, name, text.replace("\n", newline).encode(encoding))
         assert [row for _, row in found] == ROWS, text
+
+
+@pytest.mark.parametrize("title", ["", "Comments, May 2024\n", "sep=,\n# Exported\n\n"])
+def test_a_header_is_known_by_its_names_even_if_it_has_one_column(tmp_path, title):
+    (tmp_path / "a.csv").write_text(f"{title}Text\nWe bow; they nod.\n")
+    found = list(read_rows(tmp_path / "a.csv", names=["text"]))
+    assert found == [(title.count("\n") + 2, {"Text": "We bow; they nod."})]
 
 
 def test_rows_carry_the_line_on_which_they_start(tmp_path):
@@ -67,7 +76,9 @@ def test_rows_carry_the_line_on_which_they_start(tmp_path):
         ("a.csv", 'a,b\n1,"open\n2,3\n', "line 2: .*Close every quoted cell"),
         ("a.csv", "Text,text\n1,2\n", "share a name"),
         ("a.csv", "a,b\n中国,文化\n".encode("gbk"), "not UTF-8"),
-        ("a.xlsx", b"PK\x03\x04\x00\x00", "not UTF-8"),
+        ("a.xlsx", b"PK\x03\x04\x00\x00", "not an .xlsx workbook"),
+        ("a.parquet", b"PAR1\x15\x04", "is a Parquet file"),
+        ("a.csv", "a,b\n1,2\0\n", "line 2: there is a NUL"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -77,11 +88,18 @@ def test_a_malformed_file_is_refused_with_its_cause(tmp_path, name, data, messag
 
 
 def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 20)
-    for name, text in [("a.jsonl", LINES), ("a.csv", table())]:
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 20)
+    for name, text in [
+        ("a.jsonl", LINES),
+        ("a.jsonl", '{"a": "' + "x" * 999),
+        ("a.jsonl", '{"a": [' + "1," * 999),
+        ("a.csv", table()),
+        ("a.csv", "a,b\n" + '"\n",' * 999),
+    ]:
         with pytest.raises(InputError, match="over 20 characters"):
             read(tmp_path, name, text)
-    monkeypatch.setattr(rows, "MAX_FILE_BYTES", 10)
+    assert len(read(tmp_path, "a.jsonl", '{"a": "0123456789a"}\n{"b": 1}\n' * 20)) == 40
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="over 10 bytes"):
         read(tmp_path, "a.jsonl", LINES)
 

@@ -4,7 +4,6 @@ A stage reads the files of the one before it and writes its own at its end. Noth
 saving: a stage that is run again gets the stored replies, and so retraces its steps for free.
 """
 
-import asyncio
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,45 +11,53 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen import card, plan
-from data_gen.config import DataSettings
+from data_gen.blocking import blocking
+from data_gen.config import DataSettings, settings_of
 from data_gen.errors import InputError
-from data_gen.llm import Client, Usage, gather
-from data_gen.llm.config import checked, resolve_roles
+from data_gen.llm import Client, gather
+from data_gen.llm.config import resolve_roles
 from data_gen.records import Norm, Scenario, ScoredScenario, write_tfds
-from data_gen.sources import Quiz, read_sources
+from data_gen.stages import card, plan
 from data_gen.stages.grounding import make_grounding
 from data_gen.stages.job import Job, Reject
 from data_gen.stages.norms import make_norms
 from data_gen.stages.pairs import make_pairs
 from data_gen.stages.responses import make_responses
+from data_gen.stages.resume import check_and_record
 from data_gen.stages.scenarios import make_scenarios
+from data_gen.stages.sources import Quiz, read_sources
 from data_gen.stages.splits import assign_splits
 from data_gen.stages.triplets import make_triplet
-from data_gen.workdir import check_and_record, check_workdir, read_output, write_output
+from data_gen.workdir import STAGES_RUN, check_outputs, read_output, write_output
 
 STAGES = ("norms", "scenarios", "responses", "pairs")
 _INPUTS = {"scenarios": "norms", "responses": "scenarios", "pairs": "scored"}
+_OUTPUTS = (
+    *("norms.jsonl", "scenarios.jsonl", "normcompass.jsonl", "scored.jsonl", "grounding.jsonl"),
+    *("triplets.jsonl", "pairs.jsonl", "rejects.jsonl", "tfds", card.FILE_NAME),
+)
 
 
-def generate(
-    config: ConfigDict, workdir: epath.PathLike, stages: Sequence[str] = STAGES
+@blocking
+async def make_dataset(
+    config: ConfigDict, workdir: epath.PathLike, *, stages: Sequence[str] | None = None
 ) -> card.DataCard:
-    """Runs these stages, or goes on with them, and returns the figures of the data card.
+    """Turns the norms at `config.data.path` into a dataset in `workdir`, or goes on doing so.
+
+    Args:
+        config: from `load_config` or `data_config`.
+        workdir: a folder, on a disk or in a bucket.
+        stages: some of "norms", "scenarios", "responses" and "pairs", if not all.
+
+    Returns:
+        The figures of the data card, such as `counts` and `cost`.
 
     Raises:
         InputError: for bad settings or data, a failing endpoint or a spent budget.
     """
-    return asyncio.run(generate_async(config, workdir, stages))
-
-
-async def generate_async(
-    config: ConfigDict, workdir: epath.PathLike, stages: Sequence[str] = STAGES
-) -> card.DataCard:
-    """`generate`, for a notebook or another program whose event loop is already running."""
-    workdir = epath.Path(workdir).expanduser()
+    workdir, stages = epath.Path(workdir).expanduser(), stages or STAGES
     settings, items, steps = _prepare(config, stages)
-    check_workdir(workdir)
+    check_outputs(workdir, _OUTPUTS, owners=[STAGES_RUN])
     for before, stage in itertools.pairwise(STAGES):
         needed = workdir / f"{_INPUTS[stage]}.jsonl"
         if stage in stages and before not in stages and not needed.exists():
@@ -70,15 +77,22 @@ async def generate_async(
         return card.write_card(workdir, sorted(spent, key=lambda row: order.index(row[0])))
 
 
-def estimate(config: ConfigDict, stages: Sequence[str] = STAGES) -> list[tuple[str, Usage]]:
-    """What these stages are likely to spend from the start, by stage. It calls no model."""
+def estimate_cost(config: ConfigDict, *, stages: Sequence[str] | None = None) -> card.Table:
+    """What `make_dataset` is likely to spend from the start. It calls no model.
+
+    Returns:
+        A dict for each stage and model, and last their total, with the keys "stage", "model",
+        "calls", "input tokens", "output tokens" and "US dollars".
+    """
+    stages = stages or STAGES
     _, _, steps = _prepare(config, stages)
     roles = resolve_roles(config.llm)
-    return [
+    spent = [
         (step.stage, plan.expected_usage(step, roles[step.role], config.llm.prompts))
         for step in steps
         if step.stage in stages and step.calls
     ]
+    return card.cost_table(spent)
 
 
 def _prepare(
@@ -86,9 +100,12 @@ def _prepare(
 ) -> tuple[DataSettings, list[Norm | Quiz], list[plan.Step]]:
     if unknown := set(stages) - set(STAGES):
         raise InputError(f"There is no stage {min(unknown)!r}. Choose from {', '.join(STAGES)}.")
-    settings = checked(DataSettings, config.to_dict(), "")
+    settings = settings_of(config, DataSettings, usual="default")
     if not settings.data.path:
-        raise InputError("Say where the norms are, with --config.data.path=FILE_OR_FOLDER.")
+        raise InputError(
+            "Say where the norms are, with --config.data.path=FILE_OR_FOLDER. "
+            "Or try ours, with --config quickstart."
+        )
     data = settings.data
     cultures = [name for name in data.cultures.split(",") if name.strip()]
     items = read_sources(

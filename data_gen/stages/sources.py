@@ -1,6 +1,7 @@
 """Reads norms, and quiz questions that hold norms: NormAd, CulturalBench, FORK or a user's own."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any
@@ -11,12 +12,13 @@ from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
 from data_gen.records import Norm, dataset_path, descriptors, read_rows
-from data_gen.records.files import parse_row
-from data_gen.records.rows import fold
+from data_gen.records.fields import field_names, parse_row
+from data_gen.records.files import data_files
+from data_gen.records.rows import ENDINGS, fold
 from data_gen.records.schemas import Record
 
 MAX_TEXT_CHARACTERS = 4000
-_ENDINGS = (".csv", ".tsv", ".json", ".jsonl")
+_LOG = logging.getLogger(__name__)
 _Text = Annotated[
     str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_TEXT_CHARACTERS)
 ]
@@ -105,6 +107,7 @@ _LAYOUTS: dict[str, tuple[type[_Row], Callable[[Any, str], Norm | Quiz]]] = {
     "text": (_OwnRow, _own),
     "norm": (_OwnRow, _own),
 }
+_COLUMNS = field_names(descriptors.Descriptor, *(kind for kind, _ in _LAYOUTS.values()))
 
 
 def read_sources(
@@ -126,8 +129,9 @@ def read_sources(
     """
 
     def read(file: epath.Path) -> Iterable[Norm | Quiz]:
-        if descriptors.holds_descriptors(file):
-            return descriptors.read_norms(file, min_agreement, min_support)
+        _, first = next(read_rows(file, names=_COLUMNS), (0, {}))
+        if "actor_behavior" in map(fold, first):
+            return _agreed_norms(file, min_agreement, min_support)
         return _read(file)
 
     items = _join_options(item for file in _files(dataset_path(path)) for item in read(file))
@@ -140,42 +144,60 @@ def read_sources(
             f"--config.data.cultures names {', '.join(sorted(missing))}, but {path} has only "
             f"{', '.join(sorted(by_culture))}."
         )
+    items = [item for item in items if item.culture in wanted]
     if not limit:
-        return [item for item in items if item.culture in wanted]
+        return items
+    if limit < len(items):
+        _LOG.warning(
+            "Using %d of the %d rows in %s. --config.data.limit=0 takes all.",
+            *(limit, len(items), path),
+        )
     turns = itertools.zip_longest(*(rows for name, rows in by_culture.items() if name in wanted))
     return [item for turn in turns for item in turn if item][:limit]
 
 
 def _files(path: epath.Path) -> list[epath.Path]:
-    if not path.is_dir():
-        return [path]
-    for name in ("norms.jsonl", descriptors.FILE_NAME):
-        if (path / name).exists():
-            return [path / name]
-    files = [f for f in path.iterdir() if f.suffix.lower() in _ENDINGS and f.name[0] not in ".~"]
+    files = data_files(path)
     if not files:
-        raise InputError(f"{path} has no {', '.join(_ENDINGS)} file. Put your norms in one.")
-    return sorted(files)
+        raise InputError(f"{path} has no {', '.join(ENDINGS)} file. Put your norms in one.")
+    for name in ("norms.jsonl", descriptors.FILE_NAME):  # A workdir holds other records too.
+        if path / name in files:
+            return [path / name]
+    return files
+
+
+def _agreed_norms(file: epath.Path, min_agreement: float, min_support: int) -> list[Norm]:
+    """The descriptors that enough people spoke of and agreed on."""
+    norms = [
+        Norm(id=d.id, culture=culture_name(d.cultural_group), text=d.statement, sources=d.sources)
+        for d in descriptors.read_descriptors(file)
+        if d.agreement >= min_agreement and d.support >= min_support
+    ]
+    if not norms:
+        raise InputError(
+            f"No descriptor in {file} has an agreement of {min_agreement} and a support of "
+            f"{min_support}. Lower --config.data.min_agreement or --config.data.min_support."
+        )
+    return norms
 
 
 def _read(file: epath.Path) -> Iterator[Norm | Quiz]:
     layout = None
-    for line, fields in read_rows(file):
+    for line, fields in read_rows(file, names=_COLUMNS):
         columns = set(map(fold, fields))
         layout = next((found for name, found in _LAYOUTS.items() if name in columns), layout)
         if layout is None:
             raise InputError(
-                f"{file}, line {line}: found the columns {', '.join(fields)[:300]}. Wanted: "
-                "culture and text; or those of NormAd (Country, Rule-of-Thumb), FORK (Country, "
-                "Question, Option A, Option B, Answer Key) or CulturalBench (country, "
-                "prompt_question, prompt_option or prompt_option_a to _d, answer)."
+                f"{file} has the columns {', '.join(fields)[:300]}. Name two of them culture and "
+                "norm, in a row above the norms. NormAd, FORK, CulturalBench and CultureBank are "
+                "read as they are published."
             )
         kind, convert = layout
         row = parse_row(fields, kind, where=f"{file}, line {line}")
         row.culture = culture_name(row.culture) or row.culture
         yield convert(row, file.stem)
     if layout is None:
-        raise InputError(f"{file} has no rows. Add some, with the columns culture and text.")
+        raise InputError(f"{file} has no rows. Add some, with the columns culture and norm.")
 
 
 def _join_options(items: Iterator[Norm | Quiz]) -> list[Norm | Quiz]:

@@ -25,7 +25,7 @@ from data_gen.llm.config import Role
 from data_gen.llm.replies import estimate_tokens, format_instruction
 from data_gen.records import Norm
 from data_gen.records.schemas import Chronotope
-from data_gen.sources import Quiz
+from data_gen.stages.sources import Quiz
 from data_gen.stages.triplets import CHECKER
 
 # The estimate's assumptions. The paper keeps 4,430 scenarios of at most 3 x 1,629.

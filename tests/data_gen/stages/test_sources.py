@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from data_gen import similarity
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
-from data_gen.sources import Quiz, read_sources
+from data_gen.stages.sources import Quiz, read_sources
 
 FILES = {
     "normad.csv": "ID,Country,Background,Value,Rule-of-Thumb,Story,Gold Label\n"
@@ -56,7 +56,7 @@ def test_a_limit_takes_cultures_in_turn_and_a_filter_takes_any_spelling(folder):
     [
         (
             "land,rule\nFiji,Sit.\n",
-            "line 2: found the columns land, rule. Wanted: culture and text",
+            "has the columns land, rule. Name two of them culture and norm",
         ),
         ("land,text\nFiji,Sit.\n", "no field 'culture'. Found: land, text. Wanted: culture, text"),
         (FILES["fork.csv"].replace(",B,", ",E,"), "answer_key is 'E'"),
