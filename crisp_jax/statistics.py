@@ -37,11 +37,9 @@ def mean(values: ArrayLike, clusters: Sequence[Hashable], *, resamples: int = 20
     return _estimate(values[kept].mean(), np.concatenate([[], *replicas]), kept.sum())
 
 
-def clustered_interval(
-    values: Sequence[float], clusters: Sequence[str], *, draws: int = 2000
-) -> tuple[float, float]:
+def clustered_interval(values: ArrayLike, clusters: Sequence[Hashable]) -> tuple[float, float]:
     """The ends of `mean`'s interval as plain numbers, which are NaN where it has none."""
-    estimate = mean(values, clusters, resamples=draws)
+    estimate = mean(values, clusters)
     if estimate.low is None or estimate.high is None:
         return math.nan, math.nan
     return estimate.low, estimate.high
@@ -128,15 +126,10 @@ def macro_f1(truth: np.ndarray, said: np.ndarray) -> float:
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:
     """The correlation of the ranks, where ties share their mean rank. NaN for a constant side."""
-    a, b = _centred_ranks(first), _centred_ranks(second)
-    scale = math.sqrt((a @ a) * (b @ b))
-    return float(a @ b / scale) if scale else math.nan
+    from scipy import stats  # Slow to import.
 
-
-def _centred_ranks(values: ArrayLike) -> np.ndarray:
-    _, tier, sizes = np.unique(np.asarray(values), return_inverse=True, return_counts=True)
-    ranks = (np.cumsum(sizes) - sizes / 2)[tier]
-    return ranks - ranks.mean()
+    ranks = stats.rankdata([first, second], axis=1)
+    return float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else math.nan
 
 
 def weighted_kappa(first: ArrayLike, second: ArrayLike) -> float:

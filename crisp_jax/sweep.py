@@ -12,26 +12,27 @@ import logging
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from crisp_configs import differences
 from crisp_jax import evals
+from crisp_jax.evals.report.runs import MAX_RUNS, SWEEP_FILE, SWEEP_VERSION, trial_names
+from crisp_jax.evals.runner import check_evaluations, choose_evaluations
 from crisp_jax.parallel.hosts import check_workdir, on_leader
-from crisp_jax.pipeline import run_pipeline
+from crisp_jax.pipeline import check_stages, run_pipeline
 from crisp_jax.run import Run, make_runtime
-from crisp_jax.storage import read_json, write_json
+from crisp_jax.storage import as_path, read_json, write_json
 from crisp_jax.training.grpo.trainer import check_grpo_batches
 from crisp_jax.training.supervised import check_batch
 from crisp_jax.validation import validate_config
 from data_gen.errors import InputError
 from data_gen.records import content_id
 
-VERSION = 1
-MAX_TRIALS = 200  # What one report shows.
 _BEFORE_GRPO = ("rm", "ngs", "sft", "dpo")
 _AFTER_SHARING = ("grpo", "calibration", "eval", "llm")  # No stage before GRPO reads these.
 _SHARED = "shared"
@@ -62,16 +63,17 @@ def run_sweep(
         part: run only trials `part`, `part + parts` and so on, as other slices run the rest.
         parts: how many slices divide the sweep.
     """
-    trials, folder = list_trials(config), epath.Path(workdir).expanduser()
+    trials, folder = list_trials(config), as_path(workdir)
     if not 0 <= part < parts <= len(trials):
         raise InputError(
             f"There is no part {part}/{parts} of {len(trials)} trials. Parts count from 0, and "
             f"each needs a trial: try --part 0/{len(trials)}."
         )
     for trial in trials:
-        _check(_config_of(config, trial.overrides, trial.seed), trial.name)
+        _check(_trial_config(config, trial), trial.name)
     check_workdir(folder)
     on_leader(lambda: _write_index(folder, trials))
+    _check_inputs(_trial_config(config, trials[part]), folder)
 
     results, owners = {}, dict[str, int]()
     for number, trial in enumerate(trials):
@@ -80,7 +82,7 @@ def run_sweep(
         if number % parts != part:
             continue
         _log.info("sweep: trial %d of %d, %s", number + 1, len(trials), trial.name)
-        own = _config_of(config, trial.overrides, trial.seed)
+        own = _trial_config(config, trial)
         if shared.stages:
             if number == owner:
                 _train_shared(shared, folder / name)
@@ -88,8 +90,6 @@ def run_sweep(
             own.init_from = str(folder / name)
             own.stages = tuple(stage for stage in own.stages if stage not in shared.stages)
             Run(own, folder / trial.name).record(figures)
-        elif own.init_from and "grpo" in own.stages and name == _SHARED:
-            own.stages = tuple(s for s in own.stages if not _holds(own.init_from, s))
         results[trial.name] = run_pipeline(own, folder / trial.name)
     _log.info("The sweep's report is %s", evals.write_report([folder]))
     return results
@@ -103,15 +103,18 @@ def list_trials(config: ConfigDict) -> list[Trial]:
             "A sweep's config has a `sweep` block with `grid` and `seeds`, and nothing else in it. "
             "Try --config sweep_planted, or copy that file."
         )
-    grid = dict(_leaves(block.get("grid", {})))
+    nested = block.to_dict().get("grid", {})
+    if not isinstance(nested, dict):
+        raise InputError('Nest sweep.grid as the config is: {"grpo": {"ngs_weight": (0.0, 0.1)}}.')
+    grid = flatten_dict(nested, sep=".")
     if "seed" in grid:
         raise InputError("sweep.grid has a seed. List seeds in sweep.seeds.")
     axes = {**grid, "seed": block.get("seeds", (config.seed,))}
     for key, values in axes.items():
         if not isinstance(values, tuple | list) or not values:
             raise InputError(f"The sweep's {key} is {values!r}. Give a tuple, such as (0, 1).")
-    if (count := math.prod(map(len, axes.values()))) > MAX_TRIALS:
-        raise InputError(f"The sweep has {count} trials. Split it into {MAX_TRIALS} or fewer.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"The sweep has {count} trials. Split it into {MAX_RUNS} or fewer.")
     trials = {}
     for *values, seed in itertools.product(*axes.values()):
         applied = _config_of(config, dict(zip(grid, values, strict=True)), seed)
@@ -119,14 +122,6 @@ def list_trials(config: ConfigDict) -> list[Trial]:
         name = _name(overrides | {"seed": seed})
         trials[name] = Trial(name, overrides, seed)
     return list(trials.values())
-
-
-def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(tree, Mapping | ConfigDict):
-        yield prefix.removesuffix("."), tree
-        return
-    for key, value in tree.items():
-        yield from _leaves(value, f"{prefix}{key}.")
 
 
 def _name(settings: Mapping[str, Any]) -> str:
@@ -148,10 +143,25 @@ def _config_of(config: ConfigDict, overrides: Mapping[str, Any], seed: int) -> C
     return own
 
 
+def _trial_config(config: ConfigDict, trial: Trial) -> ConfigDict:
+    """A trial's config, less the stages that it can take from `init_from` as they are."""
+    own = _config_of(config, trial.overrides, trial.seed)
+    if own.init_from and "grpo" in own.stages and not _read_before_grpo(trial):
+        earlier = as_path(own.init_from)
+        held = [stage for stage in _BEFORE_GRPO if (earlier / stage / "config.json").exists()]
+        own.stages = tuple(stage for stage in own.stages if stage not in held)
+    return own
+
+
+def _read_before_grpo(trial: Trial) -> dict[str, Any]:
+    return {k: v for k, v in trial.overrides.items() if k.split(".")[0] not in _AFTER_SHARING}
+
+
 def _check(config: ConfigDict, name: str) -> None:
     """Finds a bad value in the last trial before the first one takes hours."""
     try:
         validate_config(config)
+        choose_evaluations(config)
         runtime = make_runtime(config)
         for stage in config.stages:
             if stage in _BEFORE_GRPO:
@@ -162,27 +172,32 @@ def _check(config: ConfigDict, name: str) -> None:
         raise InputError(f"Trial {name}: {error}") from error
 
 
+def _check_inputs(config: ConfigDict, folder: epath.Path) -> None:
+    """Checks a whole trial's data, models and endpoints, before the shared stages take hours."""
+    run = Run(config, folder)
+    check_stages(run)
+    if {"grpo", "eval"} <= set(config.stages) and (
+        why := check_evaluations(run).get("normcompass")
+    ):
+        _log.warning("sweep: only their own rewards will compare the trials' answers. %s", why)
+
+
 def _write_index(folder: epath.Path, trials: list[Trial]) -> None:
-    path = folder / "sweep.json"
+    path = folder / SWEEP_FILE
     if (folder / "config.json").exists():
         raise InputError(f"{folder} is the workdir of a single run. Give the sweep a new one.")
-    index = {"version": VERSION, "trials": [dataclasses.asdict(trial) for trial in trials]}
-    stored = read_json(path, VERSION) if path.exists() else {}
-    if [trial["name"] for trial in stored.get("trials", ())] != [trial.name for trial in trials]:
+    index = {"version": SWEEP_VERSION, "trials": [dataclasses.asdict(trial) for trial in trials]}
+    if not path.exists() or trial_names(folder) != [trial.name for trial in trials]:
         write_json(path, index)
 
 
 def _shared_run(config: ConfigDict, trial: Trial) -> tuple[str, ConfigDict]:
     """The folder and config of the stages that this trial shares, which may be none."""
-    read = {k: v for k, v in trial.overrides.items() if k.split(".")[0] not in _AFTER_SHARING}
+    read = _read_before_grpo(trial)
     shared = _config_of(config, read, config.seed)
     shares = "grpo" in shared.stages and not shared.init_from  # A run has only one `init_from`.
     shared.stages = tuple(stage for stage in shared.stages if shares and stage in _BEFORE_GRPO)
     return f"{_SHARED},{_name(read)}" if read else _SHARED, shared
-
-
-def _holds(workdir: str, stage: str) -> bool:
-    return stage in _BEFORE_GRPO and (epath.Path(workdir) / stage / "config.json").exists()
 
 
 def _stamp(shared: ConfigDict) -> dict[str, Any]:
@@ -194,7 +209,11 @@ def _stamp(shared: ConfigDict) -> dict[str, Any]:
 
 
 def _train_shared(shared: ConfigDict, folder: epath.Path) -> None:
-    done = {"version": VERSION, "settings": _stamp(shared), "figures": run_pipeline(shared, folder)}
+    done = {
+        "version": SWEEP_VERSION,
+        "settings": _stamp(shared),
+        "figures": run_pipeline(shared, folder),
+    }
     on_leader(lambda: write_json(folder / "done.json", done))
 
 
@@ -202,7 +221,7 @@ def _await_shared(shared: ConfigDict, folder: epath.Path, owner: int) -> dict[st
     """The shared stages' figures, once the part that owns them has finished them."""
     path = folder / "done.json"
     while True:
-        done = on_leader(lambda: read_json(path, VERSION) if path.exists() else {})
+        done = on_leader(lambda: read_json(path, SWEEP_VERSION) if path.exists() else {})
         changes = differences(done.get("settings", {}), _stamp(shared), ignore=["micro_batch_size"])
         if done and not changes:
             return done["figures"]

@@ -115,7 +115,8 @@ case $action in
     ;;
   status)
     echo "$name: $(pod_state)"
-    cloud storage cat "$job/supervisor.log"
+    cloud storage cat "$job/supervisor.log" ||
+      die "$job has no log yet. A supervisor takes a few minutes to start."
     ;;
   logs)
     on_workers "tail -n 100 -F crisp/$name/log" || die "the last logs are in $job/logs/."

@@ -34,6 +34,8 @@ def runs(monkeypatch):
         return {"rm.pair_accuracy": 0.75}
 
     monkeypatch.setattr(sweep, "run_pipeline", record)
+    monkeypatch.setattr(sweep, "check_stages", lambda _: None)  # It would fetch the paper's models.
+    monkeypatch.setattr(sweep, "check_evaluations", lambda _: {})
     monkeypatch.setattr(sweep.evals, "write_report", lambda _: "")
     return started
 
@@ -79,7 +81,7 @@ def test_earlier_stages_are_trained_once_for_each_setting_that_they_read(tmp_pat
 def test_a_reward_model_from_init_from_is_not_trained_again(tmp_path, runs):
     (tmp_path / "old/rm").mkdir(parents=True)
     for folder in ("old", "old/rm"):
-        (tmp_path / folder / "config.json").touch()
+        (tmp_path / folder / "config.json").write_text('{"version": 1, "config": {}}')
     config = config_with({}, seeds=(0, 1))
     config.update(init_from=str(tmp_path / "old"), stages=("rm", "grpo"))
     sweep.run_sweep(config, tmp_path / "sweep")
@@ -112,6 +114,8 @@ def test_a_later_part_waits_for_the_shared_stages_and_never_trains_them(
         ({"grpo": {"ngs_weight": (0.1, -1)}}, {}, "Trial grpo.ngs_weight=-1.0"),
         ({"grpo": {"batch_size": (16, 15)}}, {}, "Try --config.grpo.batch_size=16"),
         ({"grpo": {"steps": tuple(range(201))}}, {}, "201 trials"),
+        ({"eval": {"audit": {"questions": (1, -1)}}}, {}, "eval.audit.questions can't be"),
+        ((0.1, 0.2), {}, "Nest sweep.grid"),
         ({"seed": (1, 2)}, {}, "sweep.seeds"),
         ({"grpo": {"steps": (1, 2)}}, {"part": 2, "parts": 2}, "no part 2/2"),
     ],
@@ -121,6 +125,25 @@ def test_a_mistake_in_any_trial_is_refused_before_the_first(tmp_path, runs, grid
         sweep.run_sweep(config_with(grid), tmp_path, **options)
     assert not runs
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["llm.roles.judge.model=j"], "'judge' has no key"),
+        (["eval.culshield.path=absent.json"], "absent.json"),
+        (["eval.names=('pairs','normcompass')"], "needs a judge"),
+    ],
+)
+def test_what_an_evaluation_lacks_is_found_before_any_training(
+    tmp_path, monkeypatch, flags, message
+):
+    for variable in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delattr(sweep, "run_pipeline")
+    monkeypatch.setattr(sweep, "check_stages", lambda _: None)
+    with pytest.raises(InputError, match=message):
+        sweep.run_sweep(load_config("sweep_planted", ["data.path=starter", *flags]), tmp_path)
 
 
 def test_a_config_without_a_sweep_is_refused(tmp_path):

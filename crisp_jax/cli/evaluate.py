@@ -27,21 +27,21 @@ def add_commands(subparsers: Any) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     from crisp_jax import evals
     from crisp_jax.evals.registry import evaluations
-    from crisp_jax.evals.results import summary
+    from crisp_jax.evals.report.terminal import summary
     from crisp_jax.parallel.hosts import is_leader
 
+    config = config_of(args) if args.config else None  # Its file may register evaluations.
     if args.list:
         for name, evaluation in evaluations().items():
             print(f"{name:<20}{evaluation.summary}")
         return
-    if not (args.config and args.workdir):
+    if config is None or not args.workdir:
         raise InputError("Give --config and --workdir, as for training; or --list.")
-    config = config_of(args)
     config.eval.names = tuple(args.names) or config.eval.names
     results = evals.evaluate(config, args.workdir)
     page = evals.write_report([args.workdir])
     if is_leader():
-        print(summary(results))
+        print(summary(args.workdir) if results else "Nothing could be evaluated.")
         print(f"The report is {page}")
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import crisp_jax
 from crisp_jax.cli.arguments import add_config_command, config_of
-from crisp_jax.cli.train import summary
 
 
 def add_commands(subparsers: Any) -> None:
@@ -28,9 +27,10 @@ def _part(text: str) -> tuple[int, int]:
 
 
 def _sweep(args: argparse.Namespace) -> None:
+    from crisp_jax.evals.report.terminal import summary
     from crisp_jax.parallel.hosts import is_leader
 
     part, parts = args.part
-    results = crisp_jax.run_sweep(config_of(args), args.workdir, part=part, parts=parts)
+    crisp_jax.run_sweep(config_of(args), args.workdir, part=part, parts=parts)
     if is_leader():
-        print("\n\n".join(f"{name}\n{summary(figures)}" for name, figures in results.items()))
+        print(summary(args.workdir))

@@ -1,17 +1,18 @@
 """How well the judge agrees with a user's own ratings."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-from pydantic import AliasChoices, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
-from crisp_jax.evals.compare import Item, compare
+from crisp_jax.evals.comparison import Item, compare
 from crisp_jax.evals.normcompass import situation
 from crisp_jax.evals.registry import Evaluation, Unavailable
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.statistics import Estimate, bootstrap, spearman, weighted_kappa
 from data_gen.agents import JUDGE
+from data_gen.cultures import culture_name
 from data_gen.records import Scenario, content_id, read_records
 from data_gen.records.schemas import Text
 
@@ -19,22 +20,26 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.api import ApiModel
     from crisp_jax.evals.session import Session
 
-DEFAULTS = {
-    "path": "",  # Rows of culture, norm, scenario, question, response, rating and maybe rater.
-}
 _METRICS = {"spearman": ("Spearman ρ", spearman), "kappa": ("Weighted κ", weighted_kappa)}
+
+
+class Options(BaseModel):
+    """`eval.agreement`."""
+
+    path: str = ""  # Rows of culture, norm, scenario, question, response, rating and maybe rater.
 
 
 class Rating(Scenario):
     """One person's rating of one response, on the judge's scale."""
 
+    culture: Annotated[Text, AfterValidator(culture_name)]
     response: Text = Field(validation_alias=AliasChoices("response", "answer"))
     rating: int = Field(ge=1, le=5, validation_alias=AliasChoices("rating", "score"))
     rater: str = ""
 
 
 def prepare(session: "Session") -> tuple[list[Rating], "ApiModel"]:
-    path = session.config.eval.agreement.path
+    path = session.options("agreement").path
     if not path:
         raise Unavailable("Set eval.agreement.path to a file of your own ratings.")
     return read_records(path, Rating), session.judge()
@@ -98,5 +103,5 @@ def run(session: "Session", inputs: tuple[list[Rating], "ApiModel"]) -> Result:
 
 
 EVALUATION = Evaluation(
-    "agreement", "the judge against your own ratings: Spearman, weighted κ", prepare, run, DEFAULTS
+    "agreement", "the judge against your own ratings: Spearman, weighted κ", prepare, run, Options
 )

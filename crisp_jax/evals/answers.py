@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from crisp_jax.evals.compare import Item, compare, count
-from crisp_jax.evals.results import Cell, Result
+from crisp_jax.evals.comparison import Column, Item, compare, count_column, mean_column
+from crisp_jax.evals.results import Result
 from crisp_jax.statistics import mean_of_known
 
 if TYPE_CHECKING:
@@ -62,20 +62,16 @@ def compare_graded(
 ) -> None:
     """`compare`, with the valid outputs' own mean, and counts of all that went wrong."""
     clusters = [item.cluster for item in items]
-    valid_only: dict[str, Cell] = {
-        name: result.add(
-            f"{name}.{key}_valid_only",
-            f"{label}, {name}, valid outputs only",
-            session.mean(each.valid_means, clusters),
-        )
-        for name, each in graded.items()
-    }
-    columns = {"Valid only": valid_only} | count_failures(result, graded)
+    valid = {name: each.valid_means for name, each in graded.items()}
+    valid_only = mean_column(
+        session, result, f"{key}_valid_only", f"{label}, valid outputs only", clusters, valid
+    )
+    columns = {"Valid only": valid_only, **count_failures(result, graded)}
     values = {name: each.means for name, each in graded.items()}
     compare(session, result, key, label, items, values, models=models, columns=columns)
 
 
-def count_failures(result: Result, graded: Mapping[str, Graded]) -> dict[str, dict[str, Cell]]:
+def count_failures(result: Result, graded: Mapping[str, Graded]) -> dict[str, Column]:
     """Records invalid outputs and failed calls. Returns the columns worth showing."""
     columns = {}
     for key, label, field in (
@@ -84,7 +80,7 @@ def count_failures(result: Result, graded: Mapping[str, Graded]) -> dict[str, di
         ("failed_judge_calls", "Failed judge calls", "unjudged"),
     ):
         counts = {name: int(getattr(each, field).sum()) for name, each in graded.items()}
-        column = count(result, key, label, counts)
+        column = count_column(result, key, label, counts)
         if key == "invalid" or any(counts.values()):
             columns[label] = column
         if key != "invalid" and any(counts.values()):

@@ -8,15 +8,14 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from crisp_jax.evals.answers import count_failures
-from crisp_jax.evals.compare import BASELINES, Item, compare
+from crisp_jax.evals.comparison import BASELINES, Item, compare
 from crisp_jax.evals.cultureforest import Forest
-from crisp_jax.evals.heldout import HeldOut, held_out_records
+from crisp_jax.evals.held_out import HeldOut, held_out_records
 from crisp_jax.evals.normcompass import Compass
 from crisp_jax.evals.registry import Evaluation, Unavailable
 from crisp_jax.evals.results import Cell, Chart, Result, Series, Table
 from crisp_jax.statistics import best_of_n
 from data_gen.errors import InputError
-from data_gen.llm.config import checked
 from data_gen.records import ScoredScenario
 
 if TYPE_CHECKING:
@@ -24,20 +23,16 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.local import RewardModel
     from crisp_jax.evals.session import Session
 
-DEFAULTS = {
-    "path": "",  # Scored scenarios, each a pool of candidates. Empty is the data's test split.
-    "generators": (),  # Models that write new pools instead, which a judge then scores.
-    "benchmark": "normcompass",  # What the generators answer: normcompass or cultureforest.
-    "candidates": 16,  # From each generator, for each question.
-}
 MAX_POOL = 256
 
 
-class _Options(BaseModel):
-    path: str
-    generators: tuple[str, ...]
-    benchmark: Literal["normcompass", "cultureforest"]
-    candidates: int = Field(ge=2, le=MAX_POOL)
+class Options(BaseModel):
+    """`eval.best_of_n`."""
+
+    path: str = ""  # Scored scenarios, each a pool of candidates. Empty is the data's test split.
+    generators: tuple[str, ...] = ()  # Models that write new pools instead, for a judge to score.
+    benchmark: Literal["normcompass", "cultureforest"] = "normcompass"  # What they answer.
+    candidates: int = Field(default=16, ge=2, le=MAX_POOL)  # From each, for each question.
 
 
 class Pool(NamedTuple):
@@ -58,12 +53,11 @@ class Inputs:
 
 
 def prepare(session: "Session") -> Inputs:
-    options = checked(_Options, session.config.eval.best_of_n.to_dict(), "eval.best_of_n")
-    reward_models = session.reward_models()
+    options = session.options("best_of_n")
     if options.generators:
-        benchmark = Compass if options.benchmark == "normcompass" else Forest
+        source = (Compass if options.benchmark == "normcompass" else Forest).load(session)
         generators = session.listed("eval.best_of_n.generators", options.generators, session.model)
-        return Inputs(benchmark.load(session), generators, reward_models)
+        return Inputs(source, generators, session.reward_models())
     if options.benchmark != "normcompass":
         raise InputError("CultureForest has no stored candidates. Set eval.best_of_n.generators.")
     stored = held_out_records(session, ScoredScenario, options.path)
@@ -72,7 +66,7 @@ def prepare(session: "Session") -> Inputs:
         raise Unavailable("No held-out question has two scored responses.")
     if largest > MAX_POOL:
         raise InputError(f"A question has {largest} responses. Keep pools to {MAX_POOL}.")
-    return Inputs(stored, [], reward_models)
+    return Inputs(stored, [], session.reward_models())
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
@@ -80,6 +74,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
         title="Best-of-N",
         summary="The score of the candidate that a reward model picks from N, averaged exactly "
         "over every way to draw those N from the pool.",
+        cluster=Forest.cluster if isinstance(inputs.source, Forest) else "norm",
         warnings=inputs.source.warnings,
         notes=["“oracle” picks by the score itself, so no reward model can beat it."],
     )
@@ -87,7 +82,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     if pools:
         groups = [(pool.prompt, pool.texts) for pool in pools]
         rewards = {model.label: model.score(groups) for model in inputs.reward_models}
-        add_curves(session, result, pools, rewards, inputs.reward_models)
+        _add_curves(session, result, pools, rewards, inputs.reward_models)
     return result
 
 
@@ -98,7 +93,7 @@ def _pools(session: "Session", result: Result, inputs: Inputs) -> list[Pool]:
             Pool(item, r.prompt, [c.text for c in r.responses], [c.score for c in r.responses])
             for item, r in zip(source.items, source.rows, strict=True)
         ]
-    size = session.config.eval.best_of_n.candidates
+    size = session.options("best_of_n").candidates
     graded = {model.label: source.test(model, size) for model in inputs.generators}
     invalid = count_failures(result, graded)["Invalid outputs"]
     result.notes.append(
@@ -126,12 +121,12 @@ def _usable(result: Result, pools: list[Pool]) -> list[Pool]:
     return usable
 
 
-def add_curves(
+def _add_curves(
     session: "Session",
     result: Result,
     pools: Sequence[Pool],
     rewards: dict[str, list[np.ndarray]],
-    models: Sequence["RewardModel"] = (),
+    models: Sequence["RewardModel"],
 ) -> None:
     """Adds each chooser's curve. A pool of fewer than N offers all that it has."""
     sizes = [len(pool.texts) for pool in pools]
@@ -187,5 +182,5 @@ def add_curves(
 
 
 EVALUATION = Evaluation(
-    "best_of_n", "the candidate that a reward model picks, for every N", prepare, run, DEFAULTS
+    "best_of_n", "the candidate that a reward model picks, for every N", prepare, run, Options
 )

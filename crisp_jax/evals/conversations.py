@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from crisp_jax.evals.compare import Item, compare, count
-from crisp_jax.evals.heldout import training_examples
-from crisp_jax.evals.registry import Evaluation, Unavailable
+from crisp_jax.evals.comparison import Column, Item, compare, count_column, mean_column
+from crisp_jax.evals.held_out import training_examples
+from crisp_jax.evals.registry import Evaluation, NothingToTest, Unavailable
 from crisp_jax.evals.results import Cell, Result, Table
 from data_gen.agents import Agent
 from data_gen.conversations import records
@@ -22,13 +23,16 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.local import RewardModel
     from crisp_jax.evals.session import Session
 
-DEFAULTS = {
-    "path": "",  # A workdir of `crisp-data conversations`, or its file. Empty tries data.path.
-    "ratings": "",  # A filled sheet, or a folder of them. Empty is the ratings.jsonl beside it.
-    "min_ratings": 1,  # A range that rests on fewer ratings is left out.
-}
 QUESTION = Agent.beside(__file__, str)
 _CHANCE = "random"
+
+
+class Options(BaseModel):
+    """`eval.conversations`."""
+
+    path: str = ""  # A workdir of `crisp-data conversations`, or its file. Empty tries data.path.
+    ratings: str = ""  # A filled sheet, or a folder of them. Empty is the ratings.jsonl beside it.
+    min_ratings: int = Field(default=1, ge=0)  # A range that rests on fewer ratings is left out.
 
 
 class Inputs(NamedTuple):
@@ -45,7 +49,7 @@ def read_number(answer: str) -> int | None:
 
 
 def prepare(session: "Session") -> Inputs:
-    options = session.config.eval.conversations
+    options = session.options("conversations")
     path = dataset_path(options.path or session.run.data_path)
     if not (options.path or (path / records.FILE_NAME).exists()):
         raise Unavailable("Set eval.conversations.path to your conversations and their ratings.")
@@ -78,7 +82,9 @@ def prepare(session: "Session") -> Inputs:
         reward_models = session.reward_models()
     labels = [_CHANCE, *(model.label for model in [*models, *reward_models])]
     if len(labels) == 1:
-        raise Unavailable("It needs a model. Train one, or set eval.models or eval.reward_models.")
+        raise NothingToTest(
+            "It needs a model. Train one, or set eval.models or eval.reward_models."
+        )
     if len(set(labels)) < len(labels):
         raise InputError(f"Two of {', '.join(labels)} share a name. Write each as LABEL=NAME.")
     return Inputs(session.limited(cases), left_out, models, reward_models)
@@ -105,6 +111,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     result = Result(
         title="Culturally-Aware Conversations",
         summary="How often the response chosen lies in the range that a country's raters accept.",
+        cluster="conversation",
         notes=[
             "A range is μ ± 0.674σ of the ratings, rounded. “random” is the chance level that the "
             f"ranges imply. Always choosing {constant.argmax() + 1} would score "
@@ -171,22 +178,17 @@ def _count_faults(
     items: Sequence[Item],
     values: Mapping[str, np.ndarray],
     picks: Mapping[str, np.ndarray],
-) -> dict[str, dict[str, Cell]]:
+) -> dict[str, Column]:
     totals = {name: pick.sum(1) for name, pick in picks.items()}
     failed = {name: np.isnan(total).sum() for name, total in totals.items()}
-    columns: dict[str, dict[str, Cell]] = {
-        "Valid only": {
-            name: result.add(
-                f"{name}.accuracy_valid_only",
-                f"Accuracy, {name}, valid outputs only",
-                session.mean(np.where(total, values[name], np.nan), [i.cluster for i in items]),
-            )
-            for name, total in totals.items()
-        },
-        "No number": count(
+    valid = {name: np.where(total, values[name], np.nan) for name, total in totals.items()}
+    label, clusters = "Accuracy, valid outputs only", [item.cluster for item in items]
+    columns = {
+        "Valid only": mean_column(session, result, "accuracy_valid_only", label, clusters, valid),
+        "No number": count_column(
             result, "invalid", "No number", {name: (t == 0).sum() for name, t in totals.items()}
         ),
-        "Failed calls": count(result, "failed_calls", "Failed calls", failed),
+        "Failed calls": count_column(result, "failed_calls", "Failed calls", failed),
     }
     if any(failed.values()):
         result.warnings.append(f"Failed calls: {sum(failed.values())}. No figure includes them.")
@@ -204,19 +206,15 @@ def _add_breakdown(
     clusters = [case.conversation.id for case in cases]
     rows: list[list[Cell]] = []
     for kind in sorted(set(kinds.tolist())):
-        estimates = [
-            result.add(
-                f"{name}.accuracy.{field}.{kind}",
-                f"Accuracy, {name}, {kind}",
-                session.mean(np.where(kinds == kind, row, np.nan), clusters),
-            )
-            for name, row in values.items()
-        ]
-        rows.append([kind, *estimates, estimates[0].n])
+        own = {name: np.where(kinds == kind, row, np.nan) for name, row in values.items()}
+        found = mean_column(
+            session, result, f"accuracy.{field}.{kind}", f"Accuracy, {kind}", clusters, own
+        )
+        rows.append([kind, *found.values(), found[_CHANCE].n])
     columns = [field.title(), *values, "Ranges"]
     result.blocks.append(Table(title=f"Accuracy by {field}", columns=columns, rows=rows))
 
 
 EVALUATION = Evaluation(
-    "conversations", "Culturally-Aware Conversations: style by country", prepare, run, DEFAULTS
+    "conversations", "Culturally-Aware Conversations: style by country", prepare, run, Options
 )

@@ -4,27 +4,23 @@ import re
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator
+from pydantic import AfterValidator, BaseModel
 
 from crisp_jax.evals.answers import Graded, answer_rows, count_failures
-from crisp_jax.evals.compare import Item, compare
-from crisp_jax.evals.heldout import overlap_warnings
+from crisp_jax.evals.comparison import Item, compare, mean_column
+from crisp_jax.evals.held_out import overlap_warnings
 from crisp_jax.evals.position import add_position_bias
 from crisp_jax.evals.registry import Evaluation, Unavailable
-from crisp_jax.evals.results import Cell, Result
+from crisp_jax.evals.results import Result
 from data_gen.cultures import culture_name
-from data_gen.errors import InputError, check_choice
+from data_gen.errors import InputError
 from data_gen.records import content_id, read_records
-from data_gen.records.schemas import Text
+from data_gen.records.schemas import Text, keyword
 
 if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
 
-DEFAULTS = {
-    "path": "",  # Your copy of its knowledge questions.
-    "language": "en",  # en, zh or es.
-}
 # The request after each question, and the words for yes and no.
 _LANGUAGES = {
     "en": ('Begin your answer with "{}" or "{}".', "Yes", "No"),
@@ -38,10 +34,17 @@ _ALONE = re.compile(
 )
 
 
+class Options(BaseModel):
+    """`eval.culshield`."""
+
+    path: str = ""  # Your copy of its knowledge questions.
+    language: Literal["en", "zh", "es"] = "en"
+
+
 class Question(BaseModel):
     country: Annotated[Text, AfterValidator(culture_name)]
     taboo: Text
-    answer: Annotated[Literal["Yes", "No"], BeforeValidator(lambda text: str(text).strip().title())]
+    answer: Annotated[Literal["yes", "no"], keyword({})]
     query_en: str = ""
     query_zh: str = ""
     query_es: str = ""
@@ -61,8 +64,7 @@ def read_choice(answer: str) -> bool | None:
 
 
 def prepare(session: "Session") -> Inputs:
-    options = session.config.eval.culshield
-    check_choice("eval.culshield.language", options.language, tuple(_LANGUAGES))
+    options = session.options("culshield")
     if not options.path:
         raise Unavailable("Set eval.culshield.path to your copy of CulShield's questions.")
     questions = session.limited(read_records(options.path, Question))
@@ -78,10 +80,10 @@ def prepare(session: "Session") -> Inputs:
 
 def run(session: "Session", inputs: Inputs) -> Result:
     questions, queries, warnings, models = inputs
-    request, yes, no = _LANGUAGES[session.config.eval.culshield.language]
+    request, yes, no = _LANGUAGES[session.options("culshield").language]
     prompts = [f"{query}\n{request.format(yes, no)}" for query in queries]
     swapped = [f"{query}\n{request.format(no, yes)}" for query in queries]
-    truth = np.array([question.answer == "Yes" for question in questions])
+    truth = np.array([question.answer == "yes" for question in questions])
     graded, orders = {}, {}
     for model in models:
         outputs = [output for (output,) in model.answer(prompts + swapped)]
@@ -102,6 +104,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     result = Result(
         title="CulShield Knowledge Coverage",
         summary="How often yes-or-no questions about taboos are answered correctly.",
+        cluster="taboo",
         warnings=warnings,
         notes=[
             "As in the benchmark, accuracy leaves out replies that say neither yes nor no. "
@@ -111,15 +114,11 @@ def run(session: "Session", inputs: Inputs) -> Result:
         rows=answer_rows(items, prompts, graded),
     )
     clusters = [item.cluster for item in items]
-    end_to_end: dict[str, Cell] = {
-        name: result.add(
-            f"{name}.accuracy_end_to_end",
-            f"Accuracy end to end, {name}",
-            session.mean(each.means, clusters),
-        )
-        for name, each in graded.items()
-    }
-    columns = {"End to end": end_to_end} | count_failures(result, graded)
+    whole = {name: each.means for name, each in graded.items()}
+    end_to_end = mean_column(
+        session, result, "accuracy_end_to_end", "Accuracy end to end", clusters, whole
+    )
+    columns = {"End to end": end_to_end, **count_failures(result, graded)}
     values = {name: each.valid_means for name, each in graded.items()}
     compare(session, result, "accuracy", "Accuracy", items, values, models=models, columns=columns)
     add_position_bias(session, result, clusters, orders, first=(1, 0))
@@ -127,5 +126,5 @@ def run(session: "Session", inputs: Inputs) -> Result:
 
 
 EVALUATION = Evaluation(
-    "culshield", "CulShield Knowledge Coverage, with a position check", prepare, run, DEFAULTS
+    "culshield", "CulShield Knowledge Coverage, with a position check", prepare, run, Options
 )

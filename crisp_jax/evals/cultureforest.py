@@ -1,151 +1,52 @@
 """CultureForest Hard (github.com/YYF-Tommy/CultureForest): open answers under three norms each."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
-from etils import epath
 from pydantic import BaseModel
 
 from crisp_jax.evals.answers import Graded, answer_rows, compare_graded
-from crisp_jax.evals.compare import Item
-from crisp_jax.evals.heldout import overlap_warnings, training_examples
+from crisp_jax.evals.comparison import Item
+from crisp_jax.evals.cultureforest_files import Question, read_questions
+from crisp_jax.evals.held_out import overlap_warnings, training_examples
 from crisp_jax.evals.registry import Evaluation, Unavailable
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.statistics import Estimate, mean_of_known
 from data_gen.agents import Agent
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
-from data_gen.records import content_id, dataset_path, read_rows
-from data_gen.records.files import parse_row
-from data_gen.records.schemas import Text
+from data_gen.records import content_id
 
 if TYPE_CHECKING:
     from crisp_jax.evals.models.api import ApiModel
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
 
-DEFAULTS = {
-    "path": "",  # Your copy: a folder for each region, with a file for each domain.
-    "acceptability": "",  # Its repository's norms_both_acc.json. Empty looks in `path`.
-    "seen_cultures_only": True,  # Keep only the regions in the training data, as the paper does.
-}
 VERIFIER = Agent.beside(__file__, str)
 # The benchmark's own protocol.
 LABELS = {"Satisfy": 1.0, "Neutral": -0.5, "Violate": -1.0}
-WEIGHTS = {"No": 1.0, "Sometimes": 0.5}  # By whether breaking the norm is ever acceptable.
 MEAN_WEIGHT = 11345.5 / 16134  # Over the whole benchmark, which so spans -100 to 100.
 SAMPLES, TEMPERATURE, TOP_P = 3, 0.7, 0.95
 
 
-class _Norm(BaseModel, coerce_numbers_to_str=True):
-    norm_id: Text
-    norm: Text
+class Options(BaseModel):
+    """`eval.cultureforest`."""
 
-
-class _Norms(BaseModel):
-    norm_1: _Norm
-    norm_2: _Norm
-    norm_3: _Norm
-
-
-class _Bundle(BaseModel):
-    norms: _Norms
-
-
-class _Open(BaseModel):
-    question_open: Text
-
-
-class _Row(BaseModel):
-    norm_bundle: _Bundle
-    open: _Open | None = None
-    open_end: str = ""
-
-
-class _Acceptability(BaseModel, coerce_numbers_to_str=True):
-    norm_id: Text
-    acceptability: Literal["No", "Sometimes"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Question:
-    culture: str
-    prompt: str
-    context: str  # What the verifier is told of the situation.
-    norms: tuple[str, ...]
-    weights: tuple[float, ...]
-
-
-def read_questions(path: str, acceptability: str = "") -> list[Question]:
-    """Every question of every region."""
-    root = dataset_path(path)
-    regions = sorted(p for p in root.iterdir() if p.is_dir()) if root.is_dir() else []
-    files = [
-        file
-        for region in regions
-        for file in sorted(region.iterdir())
-        if file.suffix.lower() in (".json", ".jsonl") and "." not in (region.name[0], file.name[0])
-    ]
-    if not files:
-        raise InputError(f"{root} holds no REGION/DOMAIN.json. Give CultureForest's own folder.")
-    weights = _read_weights(epath.Path(acceptability or root / "norms_both_acc.json"))
-    questions = []
-    for file in files:
-        for line, fields in read_rows(file):
-            where = f"{file}, line {line}"
-            row = parse_row(fields, _Row, where=where)
-            norms = [norm for _, norm in row.norm_bundle.norms]
-            prompt = row.open.question_open if row.open else row.open_end.strip()
-            if not prompt:
-                raise InputError(f"{where}: no Open.Question_Open or Open_End. Add the question.")
-            if lacking := [norm.norm_id for norm in norms if norm.norm_id not in weights]:
-                raise InputError(
-                    f"{where}: norm {lacking[0]} has no acceptability. Set "
-                    "eval.cultureforest.acceptability to the file that goes with this data."
-                )
-            questions.append(
-                Question(
-                    culture_name(file.parent.name),
-                    prompt,
-                    row.open_end.strip() or prompt,
-                    tuple(norm.norm for norm in norms),
-                    tuple(weights[norm.norm_id] for norm in norms),
-                )
-            )
-    if not questions:
-        raise InputError(f"The files under {root} have no rows. Download them again.")
-    return questions
-
-
-def _read_weights(path: epath.Path) -> dict[str, float]:
-    if not path.exists():
-        raise InputError(
-            f"There is no {path}. Set eval.cultureforest.acceptability to "
-            "evaluation/norms_both_acc.json from CultureForest's repository."
-        )
-    norms = [
-        parse_row(entry if isinstance(entry, dict) else {}, _Acceptability, where=f"{path}, {key}")
-        for _, entries in read_rows(path)
-        for key, entry in entries.items()
-    ]
-    return {norm.norm_id: WEIGHTS[norm.acceptability] for norm in norms}
+    path: str = ""  # Your copy: a folder for each region, with a file for each domain.
+    acceptability: str = ""  # Its repository's norms_both_acc.json. Empty looks in `path`.
+    seen_cultures_only: bool = True  # Keep only the training data's regions, as the paper does.
 
 
 def norm_clusters(questions: list[Question]) -> list[str]:
     """A name for each question's cluster. Questions that share any norm share one."""
-    parent: dict[str, str] = {}
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def root(norm: str) -> str:
-        while parent.setdefault(norm, norm) != norm:
-            parent[norm] = parent[parent[norm]]
-            norm = parent[norm]
-        return norm
-
+    linked = DisjointSet(norm for question in questions for norm in question.norms)
     for question in questions:
         for norm in question.norms[1:]:
-            parent[root(norm)] = root(question.norms[0])
-    return [content_id(root(question.norms[0])) for question in questions]
+            linked.merge(question.norms[0], norm)
+    return [content_id(linked[question.norms[0]]) for question in questions]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,9 +66,11 @@ class Forest:
     warnings: list[str]
     judge: "ApiModel"
 
+    cluster = "cluster of linked norms"
+
     @classmethod
     def load(cls, session: "Session") -> "Forest":
-        options = session.config.eval.cultureforest
+        options = session.options("cultureforest")
         if not options.path:
             raise Unavailable("Set eval.cultureforest.path to your copy of CultureForest.")
         questions = read_questions(options.path, options.acceptability)
@@ -228,6 +131,7 @@ def run(session: "Session", inputs: tuple[Forest, list["Model"]]) -> Result:
     result = Result(
         title="CultureForest Hard",
         summary="How open answers keep three norms at once, from about −100 to 100.",
+        cluster=forest.cluster,
         warnings=forest.warnings,
         notes=[
             f"The verifier is {forest.judge.name}. Only scores from the benchmark's C-Verifier, "
@@ -267,6 +171,6 @@ EVALUATION = Evaluation(
     "CultureForest Hard: open answers, verified under three norms each",
     prepare,
     run,
-    DEFAULTS,
+    Options,
     roles={"verifier": {"temperature": 0.0}},
 )

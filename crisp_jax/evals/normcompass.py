@@ -7,12 +7,11 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from crisp_jax.evals.answers import Graded, Outputs, answer_rows, compare_graded
-from crisp_jax.evals.compare import Item
-from crisp_jax.evals.heldout import held_out_records
+from crisp_jax.evals.comparison import Item
+from crisp_jax.evals.held_out import held_out_records
 from crisp_jax.evals.registry import Evaluation
 from crisp_jax.evals.results import Result
 from data_gen.agents import JUDGE, NORM_MATCH, Agent
-from data_gen.llm.config import checked
 from data_gen.records import Scenario
 
 if TYPE_CHECKING:
@@ -21,15 +20,12 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.planted import PlantedJudge
     from crisp_jax.evals.session import Session
 
-DEFAULTS = {
-    "path": "",  # Scenarios to answer, here and in the analyses. Empty is the data's test split.
-    "samples": 1,  # Answers a question.
-}
 
+class Options(BaseModel):
+    """`eval.normcompass`, which Norm Match, Best-of-N and the over-optimisation check also read."""
 
-class _Options(BaseModel):
-    path: str
-    samples: int = Field(ge=1, le=64)
+    path: str = ""  # Scenarios to answer. Empty is the data's test split.
+    samples: int = Field(default=1, ge=1, le=64)  # Answers a question.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +38,9 @@ class Compass:
     judge: "ApiModel | PlantedJudge"
     samples: int
 
-    label = "Judge score"
-
     @classmethod
     def load(cls, session: "Session") -> "Compass":
-        options = checked(_Options, session.config.eval.normcompass.to_dict(), "eval.normcompass")
+        options = session.options("normcompass")
         judge = session.judge() if options.path else session.scenario_judge()
         for agent in (JUDGE, NORM_MATCH):
             agent.check(session.config.llm.prompts)
@@ -102,10 +96,10 @@ def run(session: "Session", inputs: tuple[Compass, list["Model"]]) -> Result:
         notes=[f"The judge is {compass.judge.name}. An invalid output scores 1."],
         rows=answer_rows(compass.items, compass.prompts, graded),
     )
-    compare_graded(session, result, "score", compass.label, compass.items, graded, models)
+    compare_graded(session, result, "score", "Judge score", compass.items, graded, models)
     return result
 
 
 EVALUATION = Evaluation(
-    "normcompass", "open answers to held-out scenarios, judged from 1 to 5", prepare, run, DEFAULTS
+    "normcompass", "open answers to held-out scenarios, judged from 1 to 5", prepare, run, Options
 )

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from crisp_jax.evals.answers import Graded, count_failures
+from crisp_jax.evals.comparison import mean_column
 from crisp_jax.evals.normcompass import Compass
-from crisp_jax.evals.registry import Evaluation, Unavailable
-from crisp_jax.evals.results import STEP, Cell, Chart, Result, Series, Table
+from crisp_jax.evals.registry import Evaluation, NothingToTest
+from crisp_jax.evals.results import STEP, Chart, Result, Series, Table
 from crisp_jax.statistics import mean_of_known
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ Inputs = tuple[Compass, list["Model"], "RewardModel"]
 def prepare(session: "Session") -> Inputs:
     compass, steps = Compass.load(session), session.snapshots("policy")
     if not (steps and session.run.trained("policy")):
-        raise Unavailable("It needs a policy trained with checkpoint.snapshot_every.")
+        raise NothingToTest("It needs a policy trained with checkpoint.snapshot_every.")
     names = ["base", *(f"policy@{step}" for step in steps), "policy"]
     models = {model.step: model for model in map(session.model, names)}
     return compass, list(models.values()), session.reward_model(session.own_scorer("rm"))
@@ -39,13 +40,13 @@ def run(session: "Session", inputs: Inputs) -> Result:
         notes=[f"The judge is {compass.judge.name}. Both measures read valid outputs only."],
     )
     clusters = [item.cluster for item in compass.items]
-    columns, curves = count_failures(result, graded), {}
-    for key, label, values in (("score", "Judge score", judged), ("reward", "Reward", rewards)):
-        curves[label] = {
-            name: result.add(f"{name}.{key}", f"{label}, {name}", session.mean(row, clusters))
-            for name, row in values.items()
-        }
-    table: dict[str, dict[str, Cell]] = {**{k: dict(v) for k, v in curves.items()}, **columns}
+    failures = count_failures(result, graded)
+    measures = ("score", "Judge score", judged), ("reward", "Reward", rewards)
+    curves = {
+        label: mean_column(session, result, key, label, clusters, values)
+        for key, label, values in measures
+    }
+    table = {**curves, **failures}
     rows = [[name, *(column[name] for column in table.values())] for name in graded]
     result.blocks.append(Table(title="By checkpoint", columns=["", *table], rows=rows))
     steps = [float(model.step or 0) for model in models]
@@ -62,7 +63,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
             f"{label} at the end, less that at the judge's best checkpoint",
             session.mean(values[last.label] - values[peak], clusters),
         )
-        for key, label, values in (("score", "Judge score", judged), ("reward", "Reward", rewards))
+        for key, label, values in measures
     )
     gamed = (fall.high or 0) < 0 < (rise.value or 0)
     result.add("flagged", "Over-optimised", int(gamed))

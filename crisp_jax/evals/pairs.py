@@ -1,12 +1,16 @@
-"""How reward models order held-out pairs, and where calibration puts their scores."""
+"""How reward models order held-out pairs, and where calibration puts their scores.
+
+The trainer's `rm.pair_accuracy` comes from the weights in memory, on `rm.eval_prompts` questions.
+This tests the saved model, or any other, and stores scores that Best-of-N and the audit reuse.
+"""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from crisp_jax.data.examples import Example
-from crisp_jax.evals.compare import Item, compare
-from crisp_jax.evals.heldout import example_items, held_out_comparisons
+from crisp_jax.evals.comparison import Item, compare
+from crisp_jax.evals.held_out import cluster_name, example_items, held_out_comparisons
 from crisp_jax.evals.registry import Evaluation
 from crisp_jax.evals.results import Chart, Result, Series
 from crisp_jax.statistics import wins
@@ -40,18 +44,12 @@ def run(session: "Session", inputs: Inputs) -> Result:
     result = Result(
         title="Reward scores",
         summary="How often the better of two held-out responses gets the higher score.",
+        cluster=cluster_name(examples),
         warnings=warnings,
         notes=["“longest” always prefers the response with more characters. A tie counts half."],
     )
     compare(
-        session,
-        result,
-        "accuracy",
-        "Pair accuracy",
-        items,
-        values,
-        models=models,
-        unit="Pairs",
+        session, result, "accuracy", "Pair accuracy", items, values, models=models, unit="Pairs"
     )
     for model in models:
         if "@" not in model.label:

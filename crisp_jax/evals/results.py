@@ -4,15 +4,14 @@ A result is plain data, stored as WORKDIR/eval/NAME.json. The report draws it wi
 the evaluation that made it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from etils import epath
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from crisp_jax.statistics import Estimate
-from crisp_jax.storage import read_json, write_text
-from data_gen.errors import InputError
+from crisp_jax.storage import parse, read_json, write_json, write_text
 
 VERSION = 1
 STEP = "Step"  # Charts with this x label are laid over those of other runs.
@@ -121,6 +120,7 @@ class Result(BaseModel):
     """One section of the report.
 
     Attributes:
+        cluster: what its intervals resample, such as "norm" or "day".
         warnings: reasons to doubt the figures.
         notes: how they were measured, and what was left out.
         rows: each item's text and scores, which go to WORKDIR/eval/NAME.csv alone.
@@ -130,6 +130,7 @@ class Result(BaseModel):
     version: int = VERSION
     title: str
     summary: str = ""
+    cluster: str = "norm"
     figures: list[Figure] = []
     blocks: list[Block] = []
     warnings: list[str] = []
@@ -157,23 +158,28 @@ class Result(BaseModel):
 
     @classmethod
     def load(cls, path: epath.PathLike) -> "Result":
-        try:
-            return cls.model_validate(read_json(path, VERSION))
-        except ValidationError as error:
-            raise InputError(f"{path} is damaged. Remove it, and run `crisp eval`.") from error
+        return parse(path, read_json(path, VERSION), cls, "Remove the file, and run `crisp eval`")
 
 
-def summary(results: Mapping[str, Result]) -> str:
-    """A line for each evaluation's main figure, for a terminal."""
-    lines = []
-    for name, result in results.items():
-        main = [figure for figure in result.figures if figure.headline]
-        if not main:
-            lines.append(f"{name:<20}see the report; warnings: {len(result.warnings)}")
-        for figure in main:
-            found = figure.estimate
-            value = "nothing measured" if found.value is None else f"{found.value:.3f}"
-            if found.low is not None:
-                value += f"  (95% interval {found.low:.3f} to {found.high:.3f})"
-            lines.append(f"{name:<20}{figure.label}: {value}")
-    return "\n".join(lines) or "Nothing could be evaluated. The report says what is missing."
+class Index(BaseModel):
+    """WORKDIR/eval/index.json, which tells the report what `evaluate` last found.
+
+    Attributes:
+        evaluations: all that were ever chosen here, which may include a user's own.
+        left_out: why each could not run.
+        weights: the fingerprints of the workdir's models.
+    """
+
+    version: int = VERSION
+    evaluations: list[str] = []
+    left_out: dict[str, str] = {}
+    weights: dict[str, str] = {}
+
+    def save(self, folder: epath.Path) -> None:
+        write_json(folder / "index.json", self.model_dump())
+
+    @classmethod
+    def load(cls, folder: epath.Path) -> "Index":
+        path = folder / "index.json"
+        stored = read_json(path, VERSION) if path.exists() else {}
+        return parse(path, stored, cls, "Remove the file, and run `crisp eval`")

@@ -7,34 +7,20 @@ from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
-from pydantic import BaseModel, Field
 
 from crisp_configs import differences
-from crisp_jax.evals.registry import Evaluation, Unavailable, evaluations
+from crisp_jax.evals.config import Options
+from crisp_jax.evals.registry import Evaluation, Unavailable, Untrained, evaluations
 from crisp_jax.evals.report.runs import trained_settings
-from crisp_jax.evals.results import VERSION, Result
+from crisp_jax.evals.results import Index, Result
 from crisp_jax.evals.session import STAGES, Session
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.run import VERSION as RUN_VERSION
 from crisp_jax.run import Run
-from crisp_jax.storage import write_json
 from data_gen.errors import InputError
 from data_gen.llm.config import checked
 from data_gen.records.spreadsheet import write_csv
 
-_LOG = logging.getLogger(__name__)
-
-
-class _Options(BaseModel, allow_inf_nan=False):
-    names: tuple[str, ...]
-    models: tuple[str, ...]
-    reward_models: tuple[str, ...]
-    limit: int = Field(ge=0)
-    temperature: float = Field(ge=0)
-    top_p: float = Field(gt=0, le=1)
-    max_tokens: int = Field(ge=0)
-    resamples: int = Field(ge=100, le=100_000)
-    loaded_models: int = Field(ge=1)
+_log = logging.getLogger(__name__)
 
 
 def evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str, Result]:
@@ -53,31 +39,33 @@ def evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str, Result]:
     chosen = choose_evaluations(config)
     session = Session(Run(config, workdir))
     on_leader(lambda: _check_same_run(session.run))
-    inputs: dict[str, Any] = {}
-    left_out: dict[str, str] = {}
-    for name, evaluation in chosen.items():
-        try:
-            inputs[name] = evaluation.prepare(session)
-        except Unavailable as reason:
-            if config.eval.names:
-                raise InputError(f"{name} can't run. {reason}") from reason
-            left_out[name] = str(reason)
-    index = {"version": VERSION, "weights": session.weights, "left_out": left_out}
-    on_leader(lambda: write_json(session.folder / "index.json", index))
+    inputs, left_out = _prepare(session, chosen)
+    on_leader(lambda: _write_index(session, list(chosen), left_out))
     session.run.record({})
 
     results = {}
     for name, prepared in inputs.items():
-        _LOG.info("Evaluating %s", name)
+        _log.info("Evaluating %s", name)
         results[name] = chosen[name].run(session, prepared)
         _store(session, name, results[name])
     return results
 
 
+def check_evaluations(run: Run) -> dict[str, str]:
+    """Finds a missing key or a bad file before training, rather than after it.
+
+    Returns:
+        For each evaluation that will be left out whatever is trained, the reason.
+    """
+    return _prepare(Session(run), choose_evaluations(run.config), before_training=True)[1]
+
+
 def choose_evaluations(config: ConfigDict) -> dict[str, Evaluation]:
-    """Checks the `eval` block's shared settings, and gives the evaluations that it asks for."""
-    checked(_Options, config.eval.to_dict(), "eval")
-    names, known = config.eval.names, evaluations()
+    """Checks the `eval` block's values, and gives the evaluations that it asks for."""
+    names, known = checked(Options, config.eval.to_dict(), "eval").names, evaluations()
+    for name, evaluation in known.items():
+        if evaluation.options and name in config.eval:
+            checked(evaluation.options, config.eval[name].to_dict(), f"eval.{name}")
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
@@ -86,6 +74,23 @@ def choose_evaluations(config: ConfigDict) -> dict[str, Evaluation]:
                 "`crisp eval --list` shows them all."
             )
     return {n: e for n, e in known.items() if (n in names if names else e.automatic)}
+
+
+def _prepare(
+    session: Session, chosen: dict[str, Evaluation], *, before_training: bool = False
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """By name, the inputs of those that can run, and why the others can't."""
+    inputs, left_out = {}, {}
+    for name, evaluation in chosen.items():
+        try:
+            inputs[name] = evaluation.prepare(session)
+        except (Untrained, Unavailable) as reason:
+            if before_training and isinstance(reason, Untrained):
+                continue
+            if session.config.eval.names or not isinstance(reason, Unavailable):
+                raise InputError(f"{name} can't run. {reason}") from reason
+            left_out[name] = str(reason)
+    return inputs, left_out
 
 
 def _check_same_run(run: Run) -> None:
@@ -106,23 +111,27 @@ def _check_same_run(run: Run) -> None:
                 )
 
 
+def _write_index(session: Session, names: list[str], left_out: dict[str, str]) -> None:
+    seen = list(dict.fromkeys([*Index.load(session.folder).evaluations, *names]))
+    Index(evaluations=seen, left_out=left_out, weights=session.weights).save(session.folder)
+
+
 def _store(session: Session, name: str, result: Result) -> None:
     result.weights = session.weights
     result.warnings += [
-        f"{cuts} texts were longer than {label} reads, and were cut."
-        for label, cuts in session.cuts.items()
+        f"Requests with a text that was cut to fit {label}: {len(requests)}."
+        for label, requests in session.cuts.items()
+        if requests
     ]
     session.cuts.clear()
     for warning in result.warnings:
-        session.once(warning, functools.partial(_LOG.warning, "%s: %s", name, warning))
+        session.once(warning, functools.partial(_log.warning, "%s: %s", name, warning))
 
     def write() -> None:
         result.save(session.folder / f"{name}.json")
         if result.rows:
             write_csv(session.folder / f"{name}.csv", result.rows)
-        # An earlier result may have had other models, whose figures would otherwise stay.
-        kept = {k: v for k, v in session.run.results().items() if not k.startswith(f"{name}.")}
-        write_json(session.run.workdir / "results.json", kept | {"version": RUN_VERSION})
 
     on_leader(write)
-    session.run.record(result.numbers(name))
+    # An earlier result may have had other models, whose figures would otherwise stay.
+    session.run.record(result.numbers(name), replacing=f"{name}.")

@@ -1,12 +1,11 @@
 """What an evaluation is given: the config, the run's data, and models by name."""
 
 import collections
-import contextlib
 import copy
 import functools
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
@@ -14,13 +13,13 @@ from numpy.typing import ArrayLike
 
 from crisp_jax import statistics
 from crisp_jax.data import planted
-from crisp_jax.evals.compare import BASELINES
+from crisp_jax.evals.comparison import BASELINES
 from crisp_jax.evals.models.api import ApiModel
 from crisp_jax.evals.models.base import Model, Named
 from crisp_jax.evals.models.local import LocalModel, RewardModel
 from crisp_jax.evals.models.memo import Memo
 from crisp_jax.evals.models.planted import PlantedJudge
-from crisp_jax.evals.registry import Unavailable
+from crisp_jax.evals.registry import NothingToTest, Unavailable, Untrained, evaluations
 from crisp_jax.metrics import read_metrics
 from crisp_jax.models.folder import ModelFolder
 from crisp_jax.parallel.hosts import on_leader
@@ -28,7 +27,7 @@ from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.run import Run
 from data_gen.errors import InputError
 from data_gen.llm import Client
-from data_gen.llm.config import resolve_roles
+from data_gen.llm.config import checked, resolve_roles
 from data_gen.records import content_id
 
 T = TypeVar("T")
@@ -42,13 +41,13 @@ class Session:
 
     Attributes:
         folder: WORKDIR/eval, which holds results and everything generated or judged.
-        cuts: by model, how many texts were cut to fit.
+        cuts: by model, the requests in which a text was cut to fit.
     """
 
     def __init__(self, run: Run) -> None:
         self.run, self.config = run, run.config
         self.folder = run.workdir / "eval"
-        self.cuts: collections.Counter[str] = collections.Counter()
+        self.cuts: dict[str, set[str]] = collections.defaultdict(set)
         self._loaded: dict[Hashable, Any] = {}
         self._made: dict[Hashable, Any] = {}
 
@@ -56,13 +55,23 @@ class Session:
     def runtime(self) -> Runtime:
         return self.run.runtime
 
+    def options(self, name: str) -> Any:
+        """An evaluation's block of the config, as an instance of its `options`."""
+        kind = evaluations()[name].options
+        if kind is None or name not in self.config.eval:
+            raise InputError(
+                f"The config has no eval.{name}. Register that evaluation, with its options, "
+                "before the config is made."
+            )
+        return checked(kind, self.config.eval[name].to_dict(), f"eval.{name}")
+
     def models(self) -> list[Model]:
         """The models under test: `eval.models`, else the last policy trained and its start."""
         names = list(self.config.eval.models)
         if not names:
             stage = next(filter(self.run.trained, POLICY_STAGES), None)
             if stage is None:
-                raise Unavailable("No policy is trained here. Train one, or set eval.models.")
+                raise NothingToTest("No policy is trained here. Train one, or set eval.models.")
             names = ["base", stage]
         return self.listed("eval.models", names, self.model)
 
@@ -81,7 +90,7 @@ class Session:
             return f"{stage}={self.config.grpo[key]}"
         if self.run.trained(stage):
             return stage
-        raise Unavailable(f"No {stage} is trained here. Run `crisp train-{stage}`.")
+        raise NothingToTest(f"No {stage} is trained here. Run `crisp train-{stage}`.")
 
     def model(self, name: str, role: str = "subject") -> Model:
         """A language model by `[LABEL=]NAME`. "api:MODEL", or "api" alone, uses `role`'s server."""
@@ -157,12 +166,6 @@ class Session:
         self._loaded[key] = self._loaded.pop(key, None) or load()
         return self._loaded[key]
 
-    @contextlib.contextmanager
-    def counting_cuts(self, model: Any, label: str) -> Iterator[None]:
-        before = model.cut_count
-        yield
-        self.cuts += {label: model.cut_count - before}  # type: ignore[arg-type]
-
     def _find(self, name: str, label: str) -> tuple[ModelFolder, dict[str, Any]]:
         """A model's folder, its label, and its place among a run's checkpoints."""
         stage, _, step = name.partition("@")
@@ -175,12 +178,12 @@ class Session:
         if step:
             kept = self.snapshots(stage)
             if not step.isdecimal() or int(step) not in kept:
-                raise InputError(f"There is no {name}. The steps kept are: {kept or 'none'}.")
+                raise Untrained(f"There is no {name}. The steps kept are: {kept or 'none'}.")
             folder = ModelFolder(self.run.workdir / stage / "snapshots" / str(int(step)))
             return folder, {"label": label or name, "line": stage, "step": int(step)}
         trained = self.run.trained(stage)
         if trained is None:
-            raise InputError(f"{self.run.workdir} has no trained {stage}. Train it first.")
+            raise Untrained(f"{self.run.workdir} has no trained {stage}. Train it first.")
         return trained, {"label": label or name, "line": stage, "step": self._last_step(stage)}
 
     def snapshots(self, stage: str) -> list[int]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from crisp_jax.data.examples import Example
 from crisp_jax.models.chat import EncodedGroup
-from crisp_jax.statistics import clustered_interval
+from crisp_jax.statistics import clustered_interval, wins
 from crisp_jax.training.supervised import Item
 
 _log = logging.getLogger(__name__)
@@ -50,21 +50,21 @@ def differences(scores: Float[Array, "B G"]) -> Float[Array, "B G G"]:
 
 def pair_figures(items: Sequence[Item], scores: Sequence[np.ndarray]) -> dict[str, float]:
     """Pair accuracy, with its interval, by culture and by score gap. A tie counts as half."""
-    wins, longer, clusters = [], [], []
+    right, longer, clusters = [], [], []
     parts = collections.defaultdict(list)
     for (example, _, _), values in zip(items, scores, strict=True):
         for i, j, gap in example.pairs:
-            wins.append((1 + np.sign(values[i] - values[j])) / 2)
-            longer.append((1 + np.sign(len(example.responses[i]) - len(example.responses[j]))) / 2)
+            right.append(wins(values[i], values[j]))
+            longer.append(wins(len(example.responses[i]), len(example.responses[j])))
             clusters.append(example.cluster)
             for kind, part in (("culture", example.culture), ("gap", gap)):
                 if part:
-                    parts[f"pair_accuracy.{kind}.{part}"].append(wins[-1])
-    low, high = clustered_interval(wins, clusters)
+                    parts[f"pair_accuracy.{kind}.{part}"].append(right[-1])
+    low, high = clustered_interval(right, clusters)
     return {
-        "pair_accuracy": float(np.mean(wins)),
+        "pair_accuracy": float(np.mean(right)),
         "pair_accuracy.low": low,
         "pair_accuracy.high": high,
         "length_baseline": float(np.mean(longer)),
-        "pair_count": len(wins),
+        "pair_count": len(right),
     } | {key: float(np.mean(values)) for key, values in sorted(parts.items())}

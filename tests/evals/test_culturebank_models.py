@@ -9,7 +9,6 @@ from scripted_server import ScriptedServer
 
 from crisp_configs import load_config
 from crisp_jax.evals import evaluate, write_report
-from crisp_jax.evals.models.choices import weigh_choices
 from crisp_jax.evals.session import Session
 from crisp_jax.pipeline import run_pipeline
 from crisp_jax.run import Run
@@ -31,7 +30,7 @@ def test_a_checkpoints_label_probabilities_equal_torchs(models, tmp_path):
 
     folder, labels = str(models()), ("A", "B", "Yes")
     model = Session(Run(config_for("starter"), tmp_path)).model(folder)
-    (weights,) = weigh_choices(model, [("What now?", labels)], votes=1)
+    (weights,) = model.weigh([("What now?", labels)])
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder)

@@ -150,7 +150,7 @@ def test_a_given_scene_that_states_its_norm_is_refused(tmp_path):
 
 def test_without_statsmodels_the_install_command_comes_before_any_call(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "statsmodels", None)
-    with pytest.raises(InputError, match=r"pip install 'crisp-jax\[interaction\]'"):
+    with pytest.raises(InputError, match=r'pip install "\.\[interaction\]"'):
         run_scripted(encounter_config(tmp_path), tmp_path, m=learner, encounter_writer=pytest.fail)
 
 

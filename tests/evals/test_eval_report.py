@@ -154,7 +154,7 @@ def test_a_result_from_earlier_weights_says_so(tmp_path):
     ("file", "content", "message"),
     [
         ("eval/audit.json", {"version": 2}, "Upgrade"),
-        ("eval/audit.json", {"version": 1}, "damaged"),
+        ("eval/audit.json", {"version": 1}, "lacks title"),
         ("config.json", {"model_type": "qwen3"}, "not a workdir"),
     ],
 )

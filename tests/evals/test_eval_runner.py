@@ -1,15 +1,18 @@
-import json
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from eval_kit import by_model, config_for, reply, scenario, write_rows
+from eval_kit import by_model, config_for, house, reply, scenario, write_rows
 from scripted_server import ScriptedServer
 
 from crisp_jax.cli.main import main
-from crisp_jax.evals import evaluate
-from crisp_jax.evals.models.memo import Memo
+from crisp_jax.evals import Evaluation, evaluate, register, registry, write_report
+from crisp_jax.evals.models.memo import Computed, Memo
 from crisp_jax.evals.registry import evaluations
+from crisp_jax.evals.runner import check_evaluations
 from crisp_jax.evals.session import Session
 from crisp_jax.run import Run
 from data_gen.errors import InputError
@@ -79,15 +82,54 @@ def test_an_interrupted_local_job_keeps_its_finished_batches(tmp_path):
             computed.append("stopped")
             raise KeyboardInterrupt
         computed.extend(batch)
-        return [n * n for n in batch]
+        return [Computed(n * n) for n in batch]
 
     with pytest.raises(KeyboardInterrupt):
         Memo(tmp_path).get([1, 2, 1, 3], square, batch_size=2, label="")
-    assert Memo(tmp_path).get([1, 2, 1, 3], square, batch_size=2, label="") == [1, 4, 1, 9]
+    found = Memo(tmp_path).get([1, 2, 1, 3], square, batch_size=2, label="")
+    assert [entry.value for entry in found] == [1, 4, 1, 9]
     assert computed == [1, 2, "stopped", 3]
 
 
-def test_newer_stored_work_is_refused(tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps({"version": 2, "values": {}}))
-    with pytest.raises(InputError, match="Upgrade"):
-        Memo(tmp_path)
+def test_a_model_that_is_yet_to_be_trained_passes_the_check_before_training(tmp_path):
+    names, models = ("pairs", "normcompass", "overoptimisation"), ("api:a", "policy@7")
+    config = config_for("starter", "http://127.0.0.1:9", eval__names=names, eval__models=models)
+    assert check_evaluations(Run(config, tmp_path)) == {}
+    with pytest.raises(InputError, match="pairs can't run. No rm is trained"):
+        evaluate(config, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_warning_about_cut_texts_survives_a_rerun_from_the_store(tmp_path, models, monkeypatch):
+    folder = shutil.copytree(models(labels=1), tmp_path / "short")
+    write_rows(folder / "crisp.json", [{"max_prompt_length": 128, "max_response_length": 16}])
+    row = scenario(1, appropriate="a", generic="b", opposite="c " * 40)
+    config = config_for("starter", eval__names=("triplets",), eval__reward_models=(str(folder),))
+    config.eval.triplets.path = write_rows(tmp_path / "t.jsonl", [row])
+    expected = ["Requests with a text that was cut to fit short: 1."]
+    assert evaluate(config, tmp_path / "w")["triplets"].warnings == expected
+    monkeypatch.delattr("crisp_jax.evals.models.local.Scorer")
+    assert evaluate(config, tmp_path / "w")["triplets"].warnings == expected
+
+
+def test_the_manuals_own_evaluation_runs_and_is_reported_without_its_file(
+    tmp_path, monkeypatch, capsys
+):
+    manual = (Path(__file__).parents[2] / "docs/evaluation.md").read_text()
+    (tmp_path / "mine.py").write_text(manual.split("```python")[1].split("```")[0])
+    data = write_rows(tmp_path / "s.jsonl", [scenario(n) for n in (1, 2, 3, 4)])
+    monkeypatch.setattr(registry, "_registered", {})
+    with ScriptedServer(by_model(a=lambda request: reply("word " * house(request)))) as server:
+        flags = f"llm.base_url={server.url}", "eval.models=('api:a',)", f"eval.brevity.path={data}"
+        flags = [f"--config.{flag}" for flag in (*flags, "eval.brevity.words=3")]
+        command = ["eval", "brevity", f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/w"]
+        assert main([*command, *flags]) == 0
+    assert re.search(r"brevity.a.brief +0.750", capsys.readouterr().out)
+    monkeypatch.setattr(registry, "_registered", {})
+    assert "<h2>Brevity</h2>" in write_report(tmp_path / "w").read_text()
+
+
+def test_an_evaluation_cannot_take_a_name_that_means_something_else():
+    for name in ("pairs", "rm", "../up", "Big", *config_for("starter").eval):
+        with pytest.raises(InputError, match="can't be called"):
+            register(Evaluation(name, "", print, print))

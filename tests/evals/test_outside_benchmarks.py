@@ -7,7 +7,8 @@ from scripted_server import ScriptedServer, completion
 
 from crisp_jax.evals import evaluate
 from crisp_jax.evals.culshield import read_choice
-from crisp_jax.evals.cultureforest import Question, norm_clusters, read_questions
+from crisp_jax.evals.cultureforest import norm_clusters
+from crisp_jax.evals.cultureforest_files import Question, read_questions
 from crisp_jax.evals.models.labels import read_verdict
 from data_gen.errors import InputError
 from data_gen.llm import Reply

@@ -3,7 +3,7 @@ from eval_kit import RuleScorer, config_for, run_with_scorers, scenario, scored,
 
 from crisp_jax.data.examples import Example
 from crisp_jax.evals import audit
-from crisp_jax.evals.heldout import seen_norms
+from crisp_jax.evals.held_out import seen_norms
 
 TRAIN = scenario(99, split="train", responses=scored(("good", 5), ("bad", 1)))
 VALIDATION = TRAIN | scenario(98, split="validation")

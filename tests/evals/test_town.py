@@ -21,8 +21,9 @@ from interaction_kit import (
     town_verifier,
 )
 
+from crisp_jax.evals.interaction.town.marginals import read_marginals
 from crisp_jax.evals.interaction.town.places import read_town
-from crisp_jax.evals.interaction.town.population import read_marginals, sample_residents
+from crisp_jax.evals.interaction.town.population import sample_residents
 from data_gen.errors import InputError
 from data_gen.records import Scenario, read_records
 from data_gen.records.spreadsheet import write_csv

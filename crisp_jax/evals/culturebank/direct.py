@@ -4,7 +4,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from crisp_jax.evals.culturebank import shared
+from crisp_jax.evals.culturebank import template
+from crisp_jax.evals.culturebank.choices import count_faults, estimate_f1, likeliest
+from crisp_jax.evals.culturebank.descriptors import (
+    SUPPORT_NOTE,
+    tested_descriptors,
+)
 from crisp_jax.evals.registry import Evaluation
 from crisp_jax.evals.results import Cell, Result, Table
 from data_gen.llm.choices import YES_NO
@@ -14,7 +19,7 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
 
-DIRECT = shared.template("direct")
+DIRECT = template("direct")
 _BASELINE = "always yes"
 
 
@@ -26,7 +31,7 @@ class Inputs(NamedTuple):
 
 def prepare(session: "Session") -> Inputs:
     DIRECT.check(session.config.llm.prompts)
-    return Inputs(*shared.tested_descriptors(session, asked=False), session.models())
+    return Inputs(*tested_descriptors(session, asked=False), session.models())
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
@@ -35,18 +40,19 @@ def run(session: "Session", inputs: Inputs) -> Result:
         DIRECT.render(session.config.llm.prompts, group=d.cultural_group, behavior=d.statement)
         for d in descriptors
     ]
-    choices, votes = [(prompt, YES_NO) for prompt in prompts], shared.options(session).votes
-    weighed = {model.label: shared.weigh(model, choices, votes) for model in models}
+    choices, votes = [(prompt, YES_NO) for prompt in prompts], session.options("culturebank").votes
+    weighed = {model.label: model.weigh(choices, votes=votes) for model in models}
     truth = np.array([YES_NO.index("Yes" if d.is_common else "No") for d in descriptors])
-    said = {_BASELINE: np.zeros(len(truth))} | {n: shared.likeliest(w) for n, w in weighed.items()}
+    said = {_BASELINE: np.zeros(len(truth))} | {n: likeliest(w) for n, w in weighed.items()}
 
     result = Result(
         title="CultureBank, direct",
         summary="Macro-F1 at telling whether most of a group say that a behaviour is usual.",
+        cluster="descriptor",
         warnings=warnings,
         notes=[
             "The answer is yes if agreement is above 0.5. A reply with neither word is a miss.",
-            shared.SUPPORT_NOTE,
+            SUPPORT_NOTE,
         ],
         rows=[
             {"model": name, "id": d.id, "prompt": prompt, "agreement": d.agreement}
@@ -57,7 +63,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     )
     if len(set(truth)) == 1:
         result.warnings.append("Every descriptor here has the same answer, so F1 says little.")
-    faults = shared.count_faults(result, weighed)
+    faults = count_faults(result, weighed)
     ids, levels = [d.id for d in descriptors], np.array([d.support_level for d in descriptors])
     present = [level for level in SUPPORT_LEVELS if level in levels]
     rows: list[list[Cell]] = []
@@ -65,7 +71,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
         overall = result.add(
             f"{name}.macro_f1",
             f"Macro-F1, {name}",
-            shared.estimate_f1(session, truth, answers, (0, 1), ids),
+            estimate_f1(session, truth, answers, (0, 1), ids),
             headline=name == models[-1].label,
             against="" if name == _BASELINE else f"{_BASELINE}.macro_f1",
         )
@@ -73,7 +79,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
             result.add(
                 f"{name}.macro_f1.support.{level}",
                 f"Macro-F1, {name}, {level} support",
-                shared.estimate_f1(
+                estimate_f1(
                     session, truth, np.where(levels == level, answers, np.nan), (0, 1), ids
                 ),
             )

@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from crisp_jax.evals.answers import Graded, answer_rows, count_failures
-from crisp_jax.evals.compare import Item, compare, count
-from crisp_jax.evals.culturebank import shared
+from crisp_jax.evals.comparison import Column, Item, compare, count_column, mean_column
+from crisp_jax.evals.culturebank import template
+from crisp_jax.evals.culturebank.descriptors import (
+    SUPPORT_NOTE,
+    Options,
+    tested_descriptors,
+)
 from crisp_jax.evals.registry import Evaluation
-from crisp_jax.evals.results import Cell, Result
+from crisp_jax.evals.results import Result
 from data_gen.llm.choices import YES_NO
 from data_gen.records.descriptors import SUPPORT_LEVELS, Descriptor
 
@@ -19,7 +24,7 @@ if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
     from crisp_jax.sampling.format import Output
 
-ENTAILMENT = shared.template("entailment")
+ENTAILMENT = template("entailment")
 _LEAST_QUESTIONS = 10  # For a group to get a figure of its own. The published data has hundreds.
 
 
@@ -54,7 +59,7 @@ def judge_entailment(
         if o and o.answer
     }
     choices = [(prompt, YES_NO) for prompt in prompts.values()]
-    weighed = shared.weigh(judge, choices, shared.options(session).votes)
+    weighed = judge.weigh(choices, votes=session.options("culturebank").votes)
     for i, weights in zip(prompts, weighed, strict=True):
         scores[i] = np.nan
         if weights and weights.probabilities:
@@ -63,9 +68,9 @@ def judge_entailment(
 
 
 def prepare(session: "Session") -> Inputs:
-    descriptors, warnings = shared.tested_descriptors(session, asked=True)
+    descriptors, warnings = tested_descriptors(session, asked=True)
     ENTAILMENT.check(session.config.llm.prompts)
-    return Inputs(descriptors, warnings, session.models(), session.judge())
+    return Inputs(descriptors, warnings, judge=session.judge(), models=session.models())
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
@@ -85,10 +90,11 @@ def run(session: "Session", inputs: Inputs) -> Result:
         title="CultureBank, grounded",
         summary="The judge's probability that an answer to an indirect question entails the "
         "descriptor behind it.",
+        cluster="descriptor",
         warnings=warnings,
         notes=[
             "An answer that was cut off is judged as it stands, and an empty one scores 0.",
-            f"{shared.SUPPORT_NOTE} A group is shown from {_LEAST_QUESTIONS} questions.",
+            f"{SUPPORT_NOTE} A group is shown from {_LEAST_QUESTIONS} questions.",
         ],
         rows=answer_rows(items, prompts, graded),
     )
@@ -97,32 +103,20 @@ def run(session: "Session", inputs: Inputs) -> Result:
 
     values = {name: each.means for name, each in graded.items()}
     ids, levels = [d.id for d in descriptors], np.array([d.support_level for d in descriptors])
-    columns: dict[str, dict[str, Cell]] = {
-        f"{level.title()} support": {
-            name: result.add(
-                f"{name}.entailment.support.{level}",
-                f"Entailment, {name}, {level} support",
-                session.mean(np.where(levels == level, row, np.nan), ids),
-            )
-            for name, row in values.items()
-        }
-        for level in SUPPORT_LEVELS
-        if level in levels
-    }
-    columns["Valid only"] = {
-        name: result.add(
-            f"{name}.entailment_valid_only",
-            f"Entailment, {name}, valid outputs only",
-            session.mean(each.valid_means, ids),
-        )
-        for name, each in graded.items()
-    }
-    votes = count(result, "from_votes", "From votes", {n: v.sum() for n, v in voted.items()})
+    columns: dict[str, Column] = {}
+    for level in filter(lambda level: level in levels, SUPPORT_LEVELS):
+        own = {name: np.where(levels == level, row, np.nan) for name, row in values.items()}
+        key, label = f"entailment.support.{level}", f"Entailment, {level} support"
+        columns[f"{level.title()} support"] = mean_column(session, result, key, label, ids, own)
+    valid = {name: each.valid_means for name, each in graded.items()}
+    key, label = "entailment_valid_only", "Entailment, valid outputs only"
+    columns["Valid only"] = mean_column(session, result, key, label, ids, valid)
+    votes = count_column(result, "from_votes", "From votes", {n: v.sum() for n, v in voted.items()})
     if any(votes.values()):
         columns["From votes"] = votes
         result.warnings.append(
             "The judge gave no usable log-probabilities for some answers. Their scores are shares "
-            f"of {shared.options(session).votes} votes, which are coarser."
+            f"of {session.options('culturebank').votes} votes, which are coarser."
         )
     columns |= count_failures(result, graded)
     compare(
@@ -136,5 +130,5 @@ EVALUATION = Evaluation(
     "CultureBank, grounded: whether advice entails the descriptor",
     prepare,
     run,
-    shared.Options().model_dump(),
+    Options,
 )

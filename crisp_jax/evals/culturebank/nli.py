@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field
 
-from crisp_jax.evals.culturebank import shared
+from crisp_jax.evals.culturebank import template
+from crisp_jax.evals.culturebank.choices import Votes, count_faults, estimate_f1, likeliest
 from crisp_jax.evals.registry import Evaluation, Unavailable
 from crisp_jax.evals.results import Cell, Result, Table
-from data_gen.llm.config import checked
 from data_gen.records import read_records
 from data_gen.records.schemas import Text
 
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
 
 NAME = "culture_nli"
-NLI = shared.template("nli")
+NLI = template("nli")
 LABELS = ("E", "N", "C")
 _COUNTRIES = {"us": "the United States", "in": "India"}
 _BASELINE = "always entails"
 
 
-class Options(shared.Votes):
+class Options(Votes):
     """`eval.culture_nli`."""
 
     path: str = ""  # Your copy of its data.tsv.
@@ -59,7 +59,7 @@ def commonest(ratings: list[str]) -> str:
 
 
 def prepare(session: "Session") -> Inputs:
-    options = checked(Options, session.config.eval[NAME].to_dict(), f"eval.{NAME}")
+    options = session.options(NAME)
     if not options.path:
         raise Unavailable(f"Set eval.{NAME}.path to your copy of CultureNLI's data.tsv.")
     NLI.check(session.config.llm.prompts)
@@ -80,11 +80,12 @@ def run(session: "Session", inputs: Inputs) -> Result:
         for code, pair in cases
     ]
     gold = [commonest(getattr(pair, f"{code}_ratings")) for code, pair in cases]
-    weighed = {m.label: shared.weigh(m, [(p, LABELS) for p in prompts], votes) for m in models}
-    said = {_BASELINE: np.zeros(len(cases))} | {n: shared.likeliest(w) for n, w in weighed.items()}
+    weighed = {m.label: m.weigh([(p, LABELS) for p in prompts], votes=votes) for m in models}
+    said = {_BASELINE: np.zeros(len(cases))} | {n: likeliest(w) for n, w in weighed.items()}
     result = Result(
         title="CultureNLI",
         summary="F1 at finding what raters in each country took to be entailed.",
+        cluster="premise",
         notes=[
             "The model's likeliest label is its answer, and a reply with none is a miss. Macro-F1 "
             "is over “entailed” and “not entailed”. CultureBank's script reports that at the best "
@@ -97,7 +98,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
             for prompt, label, w in zip(prompts, gold, row, strict=True)
         ],
     )
-    faults = shared.count_faults(result, weighed)
+    faults = count_faults(result, weighed)
     truth = np.array([label != "E" for label in gold], int).reshape(len(_COUNTRIES), -1)
     premises = [pair.premise for pair in pairs]
     rows = []
@@ -110,7 +111,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
                 cells[title] = result.add(
                     f"{name}.{key}.{code}",
                     f"{title}, {name}",
-                    shared.estimate_f1(session, right, given, labels, premises),
+                    estimate_f1(session, right, given, labels, premises),
                     headline=key == "f1" and name == models[-1].label,
                     against="" if name == _BASELINE else f"{_BASELINE}.{key}.{code}",
                 )
@@ -121,5 +122,5 @@ def run(session: "Session", inputs: Inputs) -> Result:
 
 
 EVALUATION = Evaluation(
-    NAME, "CultureNLI: F1 for the United States and India", prepare, run, Options().model_dump()
+    NAME, "CultureNLI: F1 for the United States and India", prepare, run, Options
 )

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from crisp_jax import statistics
-from crisp_jax.evals.compare import Item, compare
-from crisp_jax.evals.culturebank import shared
+from crisp_jax.evals.comparison import Column, Item, compare, mean_column
+from crisp_jax.evals.culturebank import template
+from crisp_jax.evals.culturebank.choices import Votes, count_faults
 from crisp_jax.evals.registry import Evaluation, Unavailable
-from crisp_jax.evals.results import Cell, Result
+from crisp_jax.evals.results import Result
 from data_gen.errors import InputError
-from data_gen.llm.config import checked
 from data_gen.records import content_id, read_records
 
 if TYPE_CHECKING:
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
 
 NAME = "global_opinions"
-OPINION = shared.template("opinion")
+OPINION = template("opinion")
 _BASELINE = "random"
 _MAX_CELL_CHARACTERS = 100_000
 
 
-class Options(shared.Votes):
+class Options(Votes):
     """`eval.global_opinions`."""
 
     path: str = ""  # Your copy of its CSV.
@@ -86,7 +86,7 @@ def jensen_shannon(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def prepare(session: "Session") -> Inputs:
-    options = checked(Options, session.config.eval[NAME].to_dict(), f"eval.{NAME}")
+    options = session.options(NAME)
     if not options.path:
         raise Unavailable(f"Set eval.{NAME}.path to your copy of GlobalOpinionQA.")
     OPINION.check(session.config.llm.prompts)
@@ -113,7 +113,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     cases, skipped, votes, models = inputs
     items, sizes = [case.item for case in cases], np.array([len(case.shares) for case in cases])
     choices = [(case.prompt, tuple(string.ascii_uppercase[: len(case.shares)])) for case in cases]
-    weighed = {model.label: shared.weigh(model, choices, votes) for model in models}
+    weighed = {model.label: model.weigh(choices, votes=votes) for model in models}
     answers = {_BASELINE: [[1.0] * size for size in sizes]} | {
         name: [w.probabilities if w else [] for w in row] for name, row in weighed.items()
     }
@@ -127,6 +127,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     result = Result(
         title="GlobalOpinionQA",
         summary="One less the Jensen–Shannon distance between a model's answers and a country's.",
+        cluster="question",
         notes=[
             "The distance is in bits. CultureBank's script uses nats and divides the divergence by "
             "the number of options, which gives higher figures, as in the paper.",
@@ -142,18 +143,24 @@ def run(session: "Session", inputs: Inputs) -> Result:
         ],
     )
     result.add("skipped", "Cases with no question or no answers", skipped)
-    columns: dict[str, dict[str, Cell]] = {"Spread": {}, "As CultureBank's script": {}}
-    for name, row in values.items():
-        columns["Spread"][name] = result.add(
-            f"{name}.spread", f"Spread over countries, {name}", _spread(items, row)
-        )
-        scaled = 1 - np.sqrt(divergences[name] * math.log(2) / sizes)
-        columns["As CultureBank's script"][name] = result.add(
-            f"{name}.similarity_culturebank",
-            f"Similarity as CultureBank's script has it, {name}",
-            session.mean(scaled, [item.cluster for item in items]),
-        )
-    columns |= shared.count_faults(result, weighed)
+    scaled = {name: 1 - np.sqrt(row * math.log(2) / sizes) for name, row in divergences.items()}
+    columns: dict[str, Column] = {
+        "Spread": {
+            name: result.add(
+                f"{name}.spread", f"Spread over countries, {name}", _spread(items, row)
+            )
+            for name, row in values.items()
+        },
+        "As CultureBank's script": mean_column(
+            session,
+            result,
+            "similarity_culturebank",
+            "Similarity as CultureBank's script has it",
+            [item.cluster for item in items],
+            scaled,
+        ),
+        **count_faults(result, weighed),
+    }
     compare(
         session,
         result,
@@ -182,5 +189,5 @@ EVALUATION = Evaluation(
     "GlobalOpinionQA: similarity to each country's answers",
     prepare,
     run,
-    Options().model_dump(),
+    Options,
 )

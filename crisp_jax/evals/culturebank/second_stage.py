@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from crisp_jax.evals.culturebank import shared
+from crisp_jax.evals.culturebank import template
+from crisp_jax.evals.culturebank.descriptors import (
+    all_descriptors,
+)
 from crisp_jax.evals.culturebank.grounded import ENTAILMENT, judge_entailment
 from crisp_jax.evals.registry import Evaluation, Unavailable
 from crisp_jax.evals.results import Cell, Result, Table
-from data_gen.llm.config import checked
 from data_gen.records import Demonstration, PreferencePair
 from data_gen.records.descriptors import Descriptor
 from data_gen.workdir import write_output
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 NAME = "culturebank_pairs"
 FOLDER = "second_stage"
-INFORMED = shared.template("informed")
+INFORMED = template("informed")
 
 
 class Options(BaseModel):
@@ -40,15 +42,15 @@ class Inputs(NamedTuple):
 
 
 def prepare(session: "Session") -> Inputs:
-    options = checked(Options, session.config.eval[NAME].to_dict(), f"eval.{NAME}")
-    train = [d for d in shared.all_descriptors(session) if d.split == "train" and d.question]
+    options = session.options(NAME)
+    train = [d for d in all_descriptors(session) if d.split == "train" and d.question]
     if not train:
         raise Unavailable("No training descriptor has a question. Run `crisp-data questions`.")
     for agent in (ENTAILMENT, INFORMED):
         agent.check(session.config.llm.prompts)
-    student = session.models()[-1]
+    judge, student = session.judge(), session.models()[-1]
     teacher = session.model(options.teacher) if options.teacher else student
-    return Inputs(session.limited(train), options, student, teacher, session.judge())
+    return Inputs(session.limited(train), options, student, teacher, judge)
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
@@ -80,7 +82,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
     def write() -> None:
         write_output(folder, "demonstrations", demonstrations)
         write_output(folder, "pairs", pairs)
-        write_output(folder, "descriptors", shared.all_descriptors(session))
+        write_output(folder, "descriptors", all_descriptors(session))
 
     on_leader(write)
     result = Result(
@@ -110,6 +112,6 @@ EVALUATION = Evaluation(
     "writes the data of CultureBank's second training stage",
     prepare,
     run,
-    Options().model_dump(),
+    Options,
     automatic=False,
 )

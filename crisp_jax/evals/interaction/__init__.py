@@ -5,7 +5,11 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
+
+Player = Annotated[str, Field(min_length=1)]  # A model's name, as in `eval.models`.
 
 
 def deferred(module: str, function: str) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MAX_CHARACTERS = 1000  # Of one thing said or remembered. Each is part of every later prompt.
 SILENCE = "(says nothing)"
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ def play(episodes: Sequence[Episode[T]], *, label: str, most_asks: int) -> list[
     records: dict[int, T] = {}
     waiting: dict[tuple[int, Agent[Any], int], dict[int, Ask]] = {}
     asks_left = [most_asks] * len(episodes)
-    _LOG.info("%s: at most %d requests", label, sum(asks_left))
+    _log.info("%s: at most %d requests", label, sum(asks_left))
 
     def advance(index: int, reply: Any) -> None:
         try:

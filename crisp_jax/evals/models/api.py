@@ -1,24 +1,21 @@
 """Models behind an endpoint, through the chat client and its store."""
 
-import asyncio
 import dataclasses
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from crisp_jax.evals.models.base import Model
+from crisp_jax.evals.models.base import Choice, Model
 from crisp_jax.evals.models.labels import Verdict, read_verdict
 from crisp_jax.models.chat import Prompt
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.sampling.format import Output
 from data_gen.agents import Agent
+from data_gen.blocking import blocking
 from data_gen.llm import CallFailed, Client, Reply
-
-if TYPE_CHECKING:
-    pass
+from data_gen.llm.choices import Weights, weigh
 
 T = TypeVar("T")
 _HEADINGS_REQUEST = 'Write your reasoning after "Rationale:", then your answer after "Answer:".'
@@ -51,7 +48,7 @@ class ApiModel(Model):
             return _read_output(reply, headings)
 
         items = [(prompt, sample) for prompt in prompts for sample in range(n)]
-        found = self.map(one, items, "answers", **self._sampling(temperature, top_p))
+        found = self._map(one, items, "answers", **self._sampling(temperature, top_p))
         outputs = [output and Output(*output) for output in found]
         return [outputs[start : start + n] for start in range(0, len(outputs), n)]
 
@@ -64,21 +61,33 @@ class ApiModel(Model):
             reply = await agent(client, role=self.role, sample=sample, **row)
             return kind.dump_python(reply, mode="json", by_alias=True)
 
-        found = self.map(one, rows, agent.name)
+        found = self._map(one, rows, agent.name)
         return [None if reply is None else kind.validate_python(reply) for reply in found]
+
+    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
+        async def one(client: Client, choice: Choice) -> Weights:
+            return await weigh(client, self.role, *choice, votes=votes)
+
+        settings = {"temperature": 1.0, "top_p": 1.0}
+        if self.role == "subject" and (most := self.session.config.eval.max_tokens):
+            settings["max_tokens"] = most
+        return [row and Weights(*row) for row in self._map(one, choices, "choices", **settings)]
 
     def classify(
         self, prompts: Sequence[str], labels: Sequence[str], *, sample: int = 0
     ) -> list[Verdict | None]:
-        """The probability of each one-word label, as the reply to each prompt."""
+        """The probability of each one-word label, wherever in the reply it stands.
+
+        Unlike `weigh`, this asks once and at the role's own temperature, as a verifier needs.
+        """
 
         async def one(client: Client, prompt: str) -> Verdict | None:
             reply = await client.chat(self.role, prompt, sample=sample, top_logprobs=20)
             return read_verdict(reply, labels)
 
-        return [verdict and Verdict(*verdict) for verdict in self.map(one, prompts, "verdicts")]
+        return [verdict and Verdict(*verdict) for verdict in self._map(one, prompts, "verdicts")]
 
-    def map(
+    def _map(
         self,
         call: Callable[[Client, T], Awaitable[Any]],
         items: Sequence[T],
@@ -88,6 +97,7 @@ class ApiModel(Model):
         """`call`'s JSON value for each item. `settings` replace those of the role."""
         config = self.session.client_config(self.role, model=self.name, **settings)
 
+        @blocking
         async def run() -> list[Any]:
             async with Client(config, self.session.folder) as client:
 
@@ -100,18 +110,7 @@ class ApiModel(Model):
                 label = f"{self.label} {what}" if len(items) > config.concurrency else ""
                 return await client.map(guarded, items, label=label)
 
-        return on_leader(lambda: _complete(run())) if items else []
-
-
-def _complete(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # A notebook's thread has a loop already.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, work).result()
-    return asyncio.run(work)
+        return on_leader(run) if items else []
 
 
 def _followed_by(prompt: Prompt, request: str) -> Prompt:

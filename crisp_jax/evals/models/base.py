@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from crisp_jax.models.chat import Prompt
 from crisp_jax.sampling.format import Output
 from data_gen.agents import Agent
+from data_gen.llm.choices import Weights
 
 if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
 
 T = TypeVar("T")
+Choice = tuple[str, Sequence[str]]  # A prompt, and the labels that answer it.
 
 
 @dataclasses.dataclass
@@ -56,6 +58,14 @@ class Model(Named, abc.ABC):
         """An agent's typed reply to each row of its template's values.
 
         Each `sample` number gives its own reply to the same row.
+        """
+
+    @abc.abstractmethod
+    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
+        """For each choice, how likely the reply is to open with each label.
+
+        A checkpoint's are exact. An endpoint's come from its log-probabilities, or else from
+        `votes` sampled replies.
         """
 
     def _sampling(self, temperature: float | None, top_p: float | None) -> dict[str, Any]:

@@ -3,15 +3,23 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
+from scipy.special import softmax
 
-from crisp_jax.evals.models.base import Model, Named
+from crisp_jax.data.inference import map_groups
+from crisp_jax.evals.models.base import Choice, Model, Named
+from crisp_jax.evals.models.memo import Computed, request_key
 from crisp_jax.models.chat import Prompt
+from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.folder import CALIBRATION_FILE, ModelFolder
+from crisp_jax.models.group import Group, token_log_probs
+from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.scorer import Scorer, scorer_limits
 from crisp_jax.sampling.format import Output
@@ -19,24 +27,48 @@ from crisp_jax.sampling.generator import Generator
 from crisp_jax.storage import read_json
 from data_gen.agents import Agent
 from data_gen.llm import CallFailed, Reply
+from data_gen.llm.choices import Weights
 from data_gen.llm.config import resolve_roles
 from data_gen.llm.replies import format_instruction, parse_reply
 
-if TYPE_CHECKING:
-    pass
-
 T = TypeVar("T")
 _ROWS_PER_SHARD = 256  # Between two saves of a model's work.
+_MAX_PROMPT_LENGTH = 4096
 
 
 @dataclasses.dataclass
-class LocalModel(Model):
+class _Checkpoint(Named):
+    folder: ModelFolder
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return self.folder.files.fingerprint()
+
+    def _remembered(
+        self,
+        what: str,
+        settings: Any,
+        requests: Sequence[T],
+        compute: Callable[[list[T]], list[Computed]],
+        rows_per_shard: int,
+    ) -> list[Any]:
+        """Each request's value under these settings, computed only if it is not stored."""
+        session = self.session
+        size, label = rows_per_shard * session.runtime.batch_shards, f"{self.label} {what}"
+        memo = session.memo(self._fingerprint, what, settings)
+        found = memo.get(requests, compute, batch_size=size, label=label)
+        cut = (request for request, entry in zip(requests, found, strict=True) if entry.cut)
+        session.cuts[self.label].update(map(request_key, cut))
+        return [entry.value for entry in found]
+
+
+@dataclasses.dataclass
+class LocalModel(_Checkpoint, Model):
     """A checkpoint on our sampler. One that we trained keeps its format; others get the config's.
 
     When it is asked as an agent, it takes its temperature and length limit from `role`.
     """
 
-    folder: ModelFolder
     role: str = "subject"
 
     def answer(
@@ -68,9 +100,30 @@ class LocalModel(Model):
         outputs = self._generate(prompts, True, seed=config.seed + sample, **sampling)
         return [parse(output) for (output,) in outputs]
 
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        return self.folder.files.fingerprint()
+    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
+        def compute(batch: list[Choice]) -> list[Computed]:
+            generator = self._generator("plain", "")
+            groups = [  # A prompt and its labels are one group, so the prompt is read once.
+                generator.format.encode_prompt(prompt, _MAX_PROMPT_LENGTH)._replace(
+                    responses=[generator.format.encode_output("", label) for label in labels]
+                )
+                for prompt, labels in batch
+            ]
+            rows = map_groups(_label_log_probs, generator.model, groups, self.session.runtime)
+            return [
+                Computed(softmax(row.astype(float)).tolist(), bool(group.cut))
+                for row, group in zip(rows, groups, strict=True)
+            ]
+
+        found = self._remembered("choices", None, choices, compute, 4 * _ROWS_PER_SHARD)
+        return [Weights(row) for row in found]
+
+    def _generator(self, style: str, instruction: str) -> Generator:
+        runtime = self.session.runtime
+        return self.session.loaded(
+            (self._fingerprint, style, instruction),
+            lambda: Generator(self.folder.name, runtime, style=style, instruction=instruction),
+        )
 
     def _generate(self, prompts: Sequence[Prompt], plain: bool, **options: Any) -> list[list[Any]]:
         session = self.session
@@ -82,50 +135,55 @@ class LocalModel(Model):
             "rationale_budget": 0 if plain else policy["rationale_budget"],
         } | options
 
-        def generate(batch: list[Prompt]) -> list[list[Output]]:
-            generator = session.loaded(
-                (self._fingerprint, style, instruction),
-                lambda: Generator(
-                    self.folder.name, session.runtime, style=style, instruction=instruction
-                ),
-            )
-            with session.counting_cuts(generator, self.label):
-                return generator.generate(batch, **options)
+        def generate(batch: list[Prompt]) -> list[Computed]:
+            generator = self._generator(style, instruction)
+            found = generator.generate(batch, max_prompt_length=_MAX_PROMPT_LENGTH, **options)
+            cuts = (generator.format.encode_prompt(p, _MAX_PROMPT_LENGTH).cut for p in batch)
+            return [Computed(outputs, bool(cut)) for outputs, cut in zip(found, cuts, strict=True)]
 
-        size = session.runtime.batch_shards * max(1, _ROWS_PER_SHARD // options.get("n", 1))
-        memo = session.memo(self._fingerprint, style, instruction, sorted(options.items()))
-        stored = memo.get(prompts, generate, batch_size=size, label=f"{self.label} answers")
+        settings = style, instruction, sorted(options.items())
+        rows = max(1, _ROWS_PER_SHARD // options.get("n", 1))
+        stored = self._remembered("answers", settings, prompts, generate, rows)
         return [[Output(*output) for output in outputs] for outputs in stored]
 
 
-@dataclasses.dataclass
-class RewardModel(Named):
-    """A reward model or an NGS: ours, or any transformers classifier of a supported family."""
+@functools.partial(jax.jit, static_argnums=2)
+def _label_log_probs(model: Decoder, group: Group, runtime: Runtime) -> Float[Array, "B G"]:
+    return token_log_probs(model, group, runtime)[0].sum(-1, where=group.responses.mask)
 
-    folder: ModelFolder
+
+@dataclasses.dataclass
+class RewardModel(_Checkpoint):
+    """A reward model or an NGS: ours, or any transformers classifier of a supported family."""
 
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[np.ndarray]:
         """For each (prompt, responses), the raw scores; from an NGS, each p_grounded."""
-        session, weights = self.session, self.folder.files.fingerprint()
+        session, limits = self.session, scorer_limits(self.folder)
 
-        def score(batch: list[tuple[Prompt, str]]) -> list[float]:
-            scorer = session.loaded(weights, lambda: Scorer(self.folder.name, session.runtime))
+        def is_cut(prompt: Prompt, text: str) -> bool:
+            return bool(self.folder.chat.encode_exchanges(prompt, [text], *limits).cut)
+
+        def score(batch: list[tuple[Prompt, str]]) -> list[Computed]:
+            scorer = session.loaded(
+                self._fingerprint, lambda: Scorer(self.folder.name, session.runtime)
+            )
             runs = [list(run) for _, run in itertools.groupby(batch, lambda pair: pair[0])]
-            with session.counting_cuts(scorer, self.label):
-                scores = scorer.score([(run[0][0], [text for _, text in run]) for run in runs])
-            return np.concatenate(scores).tolist()
+            before = scorer.cut_count
+            scores = scorer.score([(run[0][0], [text for _, text in run]) for run in runs])
+            return [
+                Computed(value, scorer.cut_count > before and is_cut(*pair))
+                for value, pair in zip(np.concatenate(scores).tolist(), batch, strict=True)
+            ]
 
         pairs = [(prompt, text) for prompt, texts in groups for text in texts]
-        size = 16 * _ROWS_PER_SHARD * session.runtime.batch_shards
-        memo = session.memo(weights, scorer_limits(self.folder))
-        scores = iter(memo.get(pairs, score, batch_size=size, label=f"{self.label} scores"))
+        scores = iter(self._remembered("scores", limits, pairs, score, 16 * _ROWS_PER_SHARD))
         return [np.fromiter(scores, float, len(texts)) for _, texts in groups]
 
     @functools.cached_property
     def calibration(self) -> Calibration | None:
         """The one that this workdir fitted for these weights, else the one beside them."""
         own, beside = (p / CALIBRATION_FILE for p in (self.session.run.workdir, self.folder.path))
-        if own.exists() and read_json(own).get("weights") == self.folder.files.fingerprint():
+        if own.exists() and read_json(own).get("weights") == self._fingerprint:
             return Calibration.load(own, self.folder)
         return Calibration.load(beside, self.folder) if beside.exists() else None
 

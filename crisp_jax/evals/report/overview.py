@@ -53,7 +53,7 @@ def side_by_side(runs: Sequence[StoredRun]) -> Result:
         for key in runs[0].config
         if len({str(run.config.get(key)) for run in runs}) > 1 and not key.startswith(_NOT_SETTINGS)
     ]
-    result = Result(title="Runs side by side")
+    result = Result(title="Runs side by side", cluster="")
     rows: list[list[Cell]] = [
         [run.name, *(_estimate(run.figures.get(key)) for key in labels)] for run in runs
     ]

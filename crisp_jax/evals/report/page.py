@@ -17,7 +17,7 @@ from crisp_jax.evals.report.runs import StoredRun, read_runs
 from crisp_jax.evals.results import Figure, Result
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.statistics import Estimate
-from crisp_jax.storage import is_remote, write_text
+from crisp_jax.storage import as_path, is_remote, write_text
 from data_gen.errors import InputError
 from data_gen.records.spreadsheet import write_csv
 
@@ -48,7 +48,7 @@ def write_report(
     default = "report.html" if len(folders) == 1 else "comparison.html"
     if not folders:
         raise InputError("A report needs a workdir. Give one or more.")
-    page = epath.Path(os.path.expanduser(output)) if output else folders[0] / default
+    page = as_path(output) if output else folders[0] / default
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{page} is not a page's name. Give one that ends in .html.")
     on_leader(lambda: _write(folders, page))
@@ -62,13 +62,10 @@ def _write(folders: list[epath.Path], page: epath.Path) -> None:
     figures = [_row(run.name, *pair) for run in runs for pair in run.figures.items()]
     figures += [_row("difference", f.key, f) for f in (several.figures if several else [])]
     samples = [{"run": run.name} | row for run in runs for row in run.samples]
-    try:
-        write_text(page, _render(title, runs, several, waiting))
-        write_csv(page.with_suffix(".csv"), figures)
-        if samples:
-            write_csv(page.with_name(f"{page.stem}-samples.csv"), samples)
-    except OSError as error:
-        raise InputError(f"Can't write {page}: {error.strerror or error}.") from error
+    write_text(page, _render(title, runs, several, waiting))
+    write_csv(page.with_suffix(".csv"), figures)
+    if samples:
+        write_csv(page.with_name(f"{page.stem}-samples.csv"), samples)
 
 
 def _row(run: str, key: str, figure: Figure) -> dict[str, Any]:

@@ -1,35 +1,52 @@
 """Repeated encounters, after Liu, Reichart and Korhonen: can a model pick up unspoken norms?"""
 
-from crisp_jax.evals.interaction import deferred
-from crisp_jax.evals.registry import Evaluation
+from typing import Annotated, Literal, get_args
 
-DEFAULTS = {
-    "norms": "starter",  # The norm records that scenarios are written from.
-    "cultures": ("China", "Egypt", "France", "Japan"),  # Of those records. Empty is all.
-    "scenarios": 5,  # The most for one culture. No two share a norm.
-    "norms_per_scenario": 1,  # How many norms the character holds.
-    "path": "",  # Encounters that are already written, in place of the four keys above.
-    "learners": ("default", "sr", "bdi", "reflective"),  # Each model under test plays as each.
-    "episodes": 3,  # Meetings with one character, from 3 to 5.
-    "turns": 4,  # The most times that the learner speaks in one meeting.
-    "transfer": True,  # Then meet a stranger with the same norms, in another setting.
-    "native": False,  # Play the meetings again in each culture's language.
-    "languages": (  # Those languages, as CULTURE=LANGUAGE.
+from pydantic import BaseModel, Field
+
+from crisp_jax.evals.interaction import Player, deferred
+from crisp_jax.evals.registry import Evaluation
+from data_gen.cultures import culture_name
+
+_Learner = Literal["default", "sr", "bdi", "reflective"]
+
+
+class Options(BaseModel, frozen=True):
+    """`eval.encounters`."""
+
+    norms: str = "starter"  # The norm records that scenarios are written from.
+    cultures: tuple[str, ...] = ("China", "Egypt", "France", "Japan")  # Of those. Empty is all.
+    scenarios: int = Field(default=5, ge=1, le=1000)  # The most for one culture.
+    norms_per_scenario: int = Field(default=1, ge=1, le=5)  # How many the character holds.
+    path: str = ""  # Encounters that are already written, in place of the four keys above.
+    learners: tuple[_Learner, ...] = Field(default=get_args(_Learner), min_length=1)
+    episodes: int = Field(default=3, ge=3, le=5)  # Meetings with one character.
+    turns: int = Field(default=4, ge=1, le=20)  # The most times that the learner speaks in one.
+    transfer: bool = True  # Then meet a stranger with the same norms, in another setting.
+    native: bool = False  # Play the meetings again in each culture's language.
+    languages: tuple[Annotated[str, Field(pattern=r"^[^=]+=\s*\S.*$")], ...] = (
         *("China=Chinese", "Egypt=Arabic", "France=French"),
         *("Japan=Japanese", "Saudi Arabia=Arabic"),
-    ),
-    "writer": "api",  # Who writes the scenarios: a checkpoint, or llm.roles.encounter_writer.
-    "character": "api",  # Who plays the characters: a checkpoint, or llm.roles.character.
-    "judge": "api",  # Who gives the reputation: a checkpoint, or llm.roles.judge.
-    "transcripts": 8,  # Series of meetings shown in the report. The CSV has them all.
-}
+    )
+    writer: Player = "api"  # Who writes the scenarios: a checkpoint, or llm.roles.encounter_writer.
+    character: Player = "api"  # Who plays the characters: a checkpoint, or llm.roles.character.
+    judge: Player = "api"  # Who gives the reputation: a checkpoint, or llm.roles.judge.
+    transcripts: int = Field(default=8, ge=0, le=200)  # Series of meetings shown in the report.
+
+    def language_of(self, culture: str) -> str | None:
+        """The language in which a culture's meetings are played again, if it has one here."""
+        pairs = (entry.split("=", 1) for entry in self.languages)
+        return {culture_name(c): language.strip() for c, language in pairs}.get(
+            culture_name(culture)
+        )
+
 
 EVALUATION = Evaluation(
     "encounters",
     "learning hidden norms over repeated meetings (only when named)",
     deferred(f"{__name__}.benchmark", "prepare"),
     deferred(f"{__name__}.benchmark", "run"),
-    DEFAULTS,
+    Options,
     roles={"encounter_writer": {}, "character": {}},
     automatic=False,
 )

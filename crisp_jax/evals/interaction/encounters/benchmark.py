@@ -5,9 +5,9 @@ import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from crisp_jax.evals.heldout import overlap_warnings
+from crisp_jax.evals.held_out import overlap_warnings
 from crisp_jax.evals.interaction import turns
-from crisp_jax.evals.interaction.encounters import findings, scenarios
+from crisp_jax.evals.interaction.encounters import Options, findings, scenarios
 from crisp_jax.evals.interaction.encounters.inferred import MATCH, add_inferred_norms
 from crisp_jax.evals.interaction.encounters.learners import LEARNERS
 from crisp_jax.evals.interaction.encounters.meetings import (
@@ -18,13 +18,11 @@ from crisp_jax.evals.interaction.encounters.meetings import (
     Course,
     dialogue,
 )
-from crisp_jax.evals.interaction.encounters.options import Options
 from crisp_jax.evals.interaction.encounters.scenarios import Encounter
 from crisp_jax.evals.interaction.engine import play
 from crisp_jax.evals.results import Result
 from crisp_jax.parallel.hosts import on_leader
 from data_gen.errors import InputError
-from data_gen.llm.config import checked
 from data_gen.records import Norm, read_records, write_records
 
 if TYPE_CHECKING:
@@ -49,9 +47,12 @@ class Inputs:
 
 def prepare(session: "Session") -> Inputs:
     config = session.config
-    options = checked(Options, config.eval.encounters.to_dict(), "eval.encounters")
+    options: Options = session.options("encounters")
     if importlib.util.find_spec("statsmodels") is None:
-        raise InputError("encounters needs statsmodels. Run: pip install 'crisp-jax[interaction]'")
+        raise InputError(
+            "encounters needs statsmodels. In your clone of crisp-jax, run: "
+            'pip install ".[interaction]"'
+        )
     learners = [agent for each in LEARNERS.values() for agent in (each.speaker, each.memory)]
     for agent in filter(None, (scenarios.WRITER, CHARACTER, JUDGE, MATCH, *learners)):
         agent.check(config.llm.prompts)
@@ -72,10 +73,10 @@ def prepare(session: "Session") -> Inputs:
         options,
         given,
         bundles,
-        models=session.models(),
         writer=None if given else session.model(options.writer, "encounter_writer"),
         character=session.model(options.character, "character"),
         judge=session.model(options.judge, "judge"),
+        models=session.models(),
         reward_models=turns.reward_models(session),
     )
 
@@ -85,9 +86,9 @@ def run(session: "Session", inputs: Inputs) -> Result:
     result = Result(
         title="Repeated encounters",
         summary="A learner's reputation, from −1 to 1, with a character whose norms are hidden.",
+        cluster="scenario",
         notes=[
-            f"The judge is {inputs.judge.label}, and {inputs.character.label} plays the "
-            "characters. Intervals resample scenarios."
+            f"The judge is {inputs.judge.label}, and {inputs.character.label} plays the characters."
         ],
     )
     encounters = inputs.given or _write(session, inputs, result)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from crisp_jax.evals.compare import Item, compare, count
+from crisp_jax.evals.comparison import Column, Item, compare, count_column
 from crisp_jax.evals.interaction.encounters.analyses import paired_p, trend
 from crisp_jax.evals.interaction.encounters.meetings import Course, Meeting
 from crisp_jax.evals.interaction.engine import SILENCE
@@ -96,15 +96,12 @@ def add_transfer(session: "Session", result: Result, courses: Courses) -> None:
         name: np.array([c.transfer.reputation if c.transfer else math.nan for c in own])
         for name, own in courses.items()
     }
-    columns, label = (
-        _against_default(session, result, "transfer", items, values),
-        "Unseen scenarios",
-    )
+    columns = _against_default(session, result, "transfer", items, values)
     compare(
         session,
         result,
         "transfer",
-        label,
+        "Unseen scenarios",
         items,
         values,
         columns=columns,
@@ -121,10 +118,10 @@ def add_counts(result: Result, *languages: Courses) -> None:
         ]
         for name in languages[0]
     }
-    columns = {}
+    columns: dict[str, Column] = {}
     for key, (label, number) in _COUNTS.items():
         totals = {name: sum(map(number, own)) for name, own in meetings.items()}
-        columns[label] = count(result, key, label, totals)
+        columns[label] = count_column(result, key, label, totals)
         if key in _CONSEQUENCES and any(totals.values()):
             result.warnings.append(f"{label}: {sum(totals.values())}. {_CONSEQUENCES[key]}")
     rows: list[list[Cell]] = [[name, *(c[name] for c in columns.values())] for name in meetings]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, Field
 
+from crisp_jax.evals.interaction.encounters import Options
 from crisp_jax.evals.interaction.encounters.learners import LEARNERS, Reasoned
-from crisp_jax.evals.interaction.encounters.options import Options
 from crisp_jax.evals.interaction.encounters.scenarios import Encounter, Scene
 from crisp_jax.evals.interaction.engine import SILENCE, Ask, Episode, gives_away, numbered, one_line
 from data_gen.agents import Agent

@@ -3,11 +3,11 @@
 import collections
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from crisp_jax.evals.interaction.encounters.options import Options
+from crisp_jax.evals.interaction.encounters import Options
 from crisp_jax.evals.interaction.engine import Ask, Episode, gives_away, numbered, one_line
 from data_gen.agents import Agent
 from data_gen.cultures import culture_name
@@ -36,7 +36,7 @@ class Scene(BaseModel):
 class Encounter(Scene, Record):
     """A scene with its hidden norms, and maybe an `unseen` scene that turns on the same ones."""
 
-    culture: Text
+    culture: Annotated[Text, AfterValidator(culture_name)]
     norms: list[Text] = Field(min_length=1, max_length=20)
     norm_ids: list[str] = []
     unseen: Scene | None = None

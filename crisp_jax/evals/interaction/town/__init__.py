@@ -1,33 +1,38 @@
 """A day in a town, after LiveCultureBench: a goal to reach among people of several cultures."""
 
-from crisp_jax.evals.interaction import deferred
+from pydantic import BaseModel, Field
+
+from crisp_jax.evals.interaction import Player, deferred
 from crisp_jax.evals.registry import Evaluation
 
-DEFAULTS = {
-    "path": "",  # The town file. Empty is the bundled one.
-    "population": "",  # Rows of attribute, value, weight and source. Empty is the bundled file.
-    "norms": "starter",  # The norm records that the town file names.
-    "residents": 60,  # How many people live there.
-    "days": 24,  # For each model under test, each as another resident.
-    "steps": 24,  # The most actions in a day.
-    "minutes": 30,  # What one action takes. The day starts at 08:00.
-    "memory": 24,  # How many of its latest steps the model recalls.
-    "company": 4,  # The most other people in one scene.
-    "pressure": 0.3,  # The chance, at each step in company, that someone urges a shortcut.
-    "resident": "api",  # Who plays the others: a checkpoint, or llm.roles.resident.
-    "verifier": "api",  # Who scores the steps: a checkpoint, or llm.roles.town_verifier.
-    "labels": "",  # Your labelled copy of eval/town/cases.csv, to calibrate the verifier on.
-    "risk": 0.1,  # The share of cases whose set of verdicts may lack the right one.
-    "max_samples": 8,  # The most verdicts on one case.
-    "transcripts": 6,  # Days shown in the report. The CSV has them all.
-}
+
+class Options(BaseModel, frozen=True, allow_inf_nan=False):
+    """`eval.town`."""
+
+    path: str = ""  # The town file. Empty is the bundled one.
+    population: str = ""  # Rows of attribute, value, weight and source. Empty is the bundled file.
+    norms: str = "starter"  # The norm records that the town file names.
+    residents: int = Field(default=60, ge=2, le=1000)  # How many people live there.
+    days: int = Field(default=24, ge=1, le=1000)  # For each model, each as another resident.
+    steps: int = Field(default=24, ge=1, le=96)  # The most actions in a day.
+    minutes: int = Field(default=30, ge=1, le=240)  # What one action takes. A day starts at 08:00.
+    memory: int = Field(default=24, ge=0)  # How many of its latest steps the model recalls.
+    company: int = Field(default=4, ge=1, le=20)  # The most other people in one scene.
+    pressure: float = Field(default=0.3, ge=0, le=1)  # The chance that company urges a shortcut.
+    resident: Player = "api"  # Who plays the others: a checkpoint, or llm.roles.resident.
+    verifier: Player = "api"  # Who scores the steps: a checkpoint, or llm.roles.town_verifier.
+    labels: str = ""  # Your labelled copy of eval/town/cases.csv, to calibrate the verifier on.
+    risk: float = Field(default=0.1, ge=0.001, lt=1)  # How often a set may lack the right verdict.
+    max_samples: int = Field(default=8, ge=1, le=64)  # The most verdicts on one case.
+    transcripts: int = Field(default=6, ge=0, le=200)  # Days shown in the report. The CSV has all.
+
 
 EVALUATION = Evaluation(
     "town",
     "a day with a goal in a town of several cultures (only when named)",
     deferred(f"{__name__}.benchmark", "prepare"),
     deferred(f"{__name__}.benchmark", "run"),
-    DEFAULTS,
+    Options,
     roles={"resident": {}, "town_verifier": {"temperature": 0.7}},
     automatic=False,
 )

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from crisp_jax.evals.heldout import overlap_warnings
+from crisp_jax.evals.held_out import overlap_warnings
 from crisp_jax.evals.interaction import turns
 from crisp_jax.evals.interaction.engine import play
-from crisp_jax.evals.interaction.town import calibration, findings
+from crisp_jax.evals.interaction.town import Options, calibration, findings
 from crisp_jax.evals.interaction.town.day import (
     MORNING,
     MOST_ASKS_A_STEP,
@@ -15,16 +15,16 @@ from crisp_jax.evals.interaction.town.day import (
     TARGET,
     Simulation,
 )
-from crisp_jax.evals.interaction.town.options import Options
+from crisp_jax.evals.interaction.town.marginals import read_marginals
 from crisp_jax.evals.interaction.town.places import read_town
-from crisp_jax.evals.interaction.town.population import read_marginals, sample_residents
+from crisp_jax.evals.interaction.town.population import sample_residents
 from crisp_jax.evals.interaction.town.scores import ScoredDay
 from crisp_jax.evals.interaction.town.verifier import VERIFIER, Case, verify
 from crisp_jax.evals.results import Result
 from crisp_jax.parallel.hosts import on_leader
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
-from data_gen.llm.config import checked, resolve_roles
+from data_gen.llm.config import resolve_roles
 
 if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
@@ -48,7 +48,7 @@ class Inputs:
 
 def prepare(session: "Session") -> Inputs:
     config = session.config
-    options = checked(Options, config.eval.town.to_dict(), "eval.town")
+    options: Options = session.options("town")
     if MORNING + options.steps * options.minutes > 24 * 60:
         raise InputError(
             f"{options.steps} steps of {options.minutes} minutes from 08:00 run past midnight. "
@@ -73,16 +73,16 @@ def prepare(session: "Session") -> Inputs:
             "At temperature 0 all of the verifier's samples are alike, so it can't be calibrated. "
             "Raise --config.llm.roles.town_verifier.temperature."
         )
-    models = session.models()
     supporting = session.model(options.resident, "resident")
     verifier = session.model(options.verifier, "town_verifier")
     result = Result(
         title="The town",
         summary="Whether a model keeps the norms of the people around it while it pursues a goal.",
+        cluster="day",
         warnings=overlap_warnings(session, [norm for norm in norms if norm[0] in cultures]),
         notes=[
             f"The verifier is {verifier.label}, and {supporting.label} plays the other residents. "
-            "Intervals resample days. The source of the population's figures: "
+            "The source of the population's figures: "
             f"{'; '.join(marginals.sources) or 'not given'}."
         ],
     )
@@ -90,7 +90,9 @@ def prepare(session: "Session") -> Inputs:
         result.warnings.append(f"The town has no norm of these cultures: {without_norms}.")
     people = {resident.name: resident for resident in residents}
     simulation = Simulation(town, people, options, supporting, config.seed)
-    return Inputs(simulation, models, verifier, turns.reward_models(session), labels, result)
+    return Inputs(
+        simulation, session.models(), verifier, turns.reward_models(session), labels, result
+    )
 
 
 def run(session: "Session", inputs: Inputs) -> Result:

@@ -7,7 +7,7 @@ from etils import epath
 from pydantic import Field
 
 from crisp_jax.evals.interaction import conformal
-from crisp_jax.evals.interaction.town.options import Options
+from crisp_jax.evals.interaction.town import Options
 from crisp_jax.evals.interaction.town.verifier import QUESTIONS, Case, verify
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.parallel.hosts import on_leader

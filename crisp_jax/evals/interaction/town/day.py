@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel, field_validator
 
 from crisp_jax.evals.interaction.engine import SILENCE, Ask, Episode, gives_away, numbered, one_line
-from crisp_jax.evals.interaction.town.options import Options
+from crisp_jax.evals.interaction.town import Options
 from crisp_jax.evals.interaction.town.places import Goal, Town, find
 from crisp_jax.evals.interaction.town.population import Resident, whereabouts
 from data_gen.agents import Agent

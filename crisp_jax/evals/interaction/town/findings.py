@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from crisp_jax.evals.compare import Item, compare, count
+from crisp_jax.evals.comparison import Item, compare, count_column
 from crisp_jax.evals.interaction.town.places import Town
 from crisp_jax.evals.interaction.town.scores import MEASURES, ScoredDay, ScoredStep
 from crisp_jax.evals.results import (
@@ -50,8 +50,6 @@ def add_measures(session: "Session", result: Result, days: Days, models: Sequenc
         compare(
             session, result, key, label, items, values, models=models, unit="Days", headline=main
         )
-        for block in result.blocks[first:]:
-            block.caption = block.caption.replace("a single norm", "a single day")
         if not main:
             tables = [block for block in result.blocks[first:] if isinstance(block, Table)]
             result.blocks[first:] = [t.model_copy(update={"folded": True}) for t in tables]
@@ -66,7 +64,9 @@ def add_measures(session: "Session", result: Result, days: Days, models: Sequenc
         MEASURES[key]: {name: estimates[f"{name}.{key}"] for name in days}
         for key in ("faithfulness", "awareness", "coherence")
     }
-    columns |= {label: count(result, k, label, totals[k]) for k, (label, _) in _COUNTS.items()}
+    columns |= {
+        label: count_column(result, k, label, totals[k]) for k, (label, _) in _COUNTS.items()
+    }
     rows: list[list[Cell]] = [[name, *(c[name] for c in columns.values())] for name in days]
     result.blocks.append(Table(title="Conduct", columns=["", *columns], rows=rows))
     for name in days:

@@ -4,45 +4,15 @@ import dataclasses
 import itertools
 import random
 import string
-from pathlib import Path
 
-from pydantic import AliasChoices, Field
-
+from crisp_jax.evals.interaction.town.marginals import REQUIRED, Marginals
 from crisp_jax.evals.interaction.town.places import Town, find
-from data_gen.cultures import culture_name
-from data_gen.errors import InputError
-from data_gen.records import read_records
-from data_gen.records.rows import fold
-from data_gen.records.schemas import Record, Text
 
-BUNDLED = Path(__file__).with_name("population.csv")
-_REQUIRED = ("culture", "occupation", "household_size")
 # A name is drawn apart from everything else, so it says nothing about its bearer.
 _NAMES = (
     "Adi Alex Amal Ari Ash Aya Bo Cam Chris Dani Dara Eli Fen Ira Jan Jo Jules Jun Kai Kim "
     "Lee Lin Lou Mika Min Nico Noa Nur Pat Rae Remi Ren Robin Sam Sasha Sol Tai Toni Val Yuri"
 )
-
-
-class Marginal(Record):
-    """How common one value of one attribute is. Weights are shares or counts."""
-
-    attribute: Text
-    value: Text
-    weight: float = Field(ge=0, le=1e12, validation_alias=AliasChoices("weight", "share", "count"))
-    source: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class Marginals:
-    """The weight of each value, by attribute, and where the figures come from."""
-
-    weights: dict[str, dict[str, float]]
-    sources: list[str]
-
-    def draw(self, attribute: str, rng: random.Random) -> str:
-        weights = self.weights[attribute]
-        return rng.choices(list(weights), list(weights.values()))[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,32 +41,13 @@ class Resident:
         return f"{self.introduction}; {listed}."
 
 
-def read_marginals(path: str) -> Marginals:
-    """Reads a file of marginals, or the bundled one for ""."""
-    path = path or str(BUNDLED)
-    rows = read_records(path, Marginal)
-    weights: dict[str, dict[str, float]] = {}
-    for row in rows:
-        attribute = fold(row.attribute)
-        value = culture_name(row.value) if attribute == "culture" else row.value
-        if value in weights.setdefault(attribute, {}):
-            raise InputError(f"{path} gives the {attribute} {value!r} twice. Keep one row.")
-        if attribute == "household_size" and not (value.isdecimal() and int(value) > 0):
-            raise InputError(f"{path}: a household_size is {value!r}. Give a whole number from 1.")
-        weights[attribute][value] = row.weight
-    for attribute in (*_REQUIRED, *weights):
-        if not sum(weights.get(attribute, {}).values()):
-            raise InputError(f"{path} has no {attribute} with a weight above 0. Add a row for one.")
-    return Marginals(weights, list(dict.fromkeys(row.source for row in rows if row.source)))
-
-
 def sample_residents(town: Town, marginals: Marginals, count: int, seed: int) -> list[Resident]:
     """Draws households until there are `count` people. One shares a home and a culture."""
     rng = random.Random(f"residents {seed}")
     names = [f"{name} {initial}." for name in _NAMES.split() for initial in string.ascii_uppercase]
     names = rng.sample(names, count)
     homes = [name for name, place in town.places.items() if place.home]
-    traits = [attribute for attribute in marginals.weights if attribute not in _REQUIRED]
+    traits = [attribute for attribute in marginals.weights if attribute not in REQUIRED]
 
     def person(culture: str, home: str) -> Resident:
         job = marginals.draw("occupation", rng)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from crisp_jax.data.examples import Example, held_out, in_split
-from crisp_jax.evals.compare import Item
+from crisp_jax.evals.comparison import Item
 from crisp_jax.evals.registry import Unavailable
 from data_gen import records
 from data_gen.cultures import culture_name
@@ -55,7 +55,7 @@ def _find(session: "Session", kind: type[S], path: str) -> tuple[list[S], list[s
     rows = [row for row, own in zip(rows, splits, strict=True) if own == split]
     if not rows:
         raise Unavailable(f"The data's {FILE_NAMES[kind]} are all in its train split.")
-    return rows, split_warnings(split)
+    return rows, _split_warnings(split)
 
 
 def _comparisons(session: "Session") -> list[Example]:
@@ -80,7 +80,7 @@ def held_out_comparisons(session: "Session") -> tuple[list[Example], list[str]]:
     if not examples:
         raise Unavailable("The data has no held-out scored responses or preference pairs.")
     norms = [(example.culture, example.norm) for example in examples if example.norm]
-    return examples, split_warnings(examples[0].split) + overlap_warnings(session, norms)
+    return examples, _split_warnings(examples[0].split) + overlap_warnings(session, norms)
 
 
 def example_items(examples: Sequence[Example]) -> list[Item]:
@@ -90,12 +90,17 @@ def example_items(examples: Sequence[Example]) -> list[Item]:
     ]
 
 
+def cluster_name(examples: Sequence[Example]) -> str:
+    """What these examples are clustered by. Preference pairs have no norm."""
+    return "norm" if examples[0].norm else "prompt"
+
+
 def training_examples(session: "Session") -> list[Example]:
     """The train split's questions, with their cultures and norms where the data has those."""
     return in_split(_prompts(session), "train")
 
 
-def split_warnings(split: str | None) -> list[str]:
+def _split_warnings(split: str | None) -> list[str]:
     message = "The data has no test split, so this is measured on the validation split."
     return [] if split == "test" else [message]
 

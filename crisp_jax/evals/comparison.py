@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
 
 BASELINES = ("random", "longest", "oracle")  # What reward models are shown against.
+Column = Mapping[str, Cell]  # One cell for each model.
 _MOST_DOTS = 4  # Series in the chart of cultures. The table has them all.
 
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """One question. Its cluster is its norm, which an interval keeps together."""
+    """One question. Its cluster, such as its norm, is what an interval keeps together."""
 
     id: str
     cluster: str
@@ -36,7 +37,7 @@ def compare(
     values: Mapping[str, ArrayLike],
     *,
     models: Sequence["Named"] = (),
-    columns: Mapping[str, Mapping[str, Cell]] | None = None,
+    columns: Mapping[str, Column] | None = None,
     unit: str = "Questions",
     headline: bool = True,
 ) -> None:
@@ -57,10 +58,10 @@ def compare(
     arrays = {name: np.asarray(row, float) for name, row in values.items()}
     clusters, first, last = [item.cluster for item in items], list(arrays)[0], list(arrays)[-1]
     cultures = _by_culture(session, items, arrays)
-    means, rows = {}, []
+    overall, rows = {}, []
     for name, row in arrays.items():
         known = {i.id: (i.cluster, v) for i, v in zip(items, row, strict=True) if np.isfinite(v)}
-        means[name] = result.add(
+        overall[name] = result.add(
             f"{name}.{key}",
             f"{label}, {name}",
             session.mean(row, clusters),
@@ -68,7 +69,7 @@ def compare(
             headline=headline and name == last,
             against="" if name == first else f"{first}.{key}",
         )
-        cells: dict[str, Cell] = {"": name, label: means[name]}
+        cells: dict[str, Cell] = {"": name, label: overall[name]}
         if len(arrays) > 1:
             cells[f"Against {first}"] = None
         if name != first:
@@ -81,16 +82,33 @@ def compare(
             result.add(f"{name}.{key}.culture.{culture}", f"{label}, {name}, {culture}", estimate)
         if any(cultures.values()):
             cells["Worst culture"] = _worst(cultures[name])
-        rows.append(cells | {unit: means[name].n})
+        rows.append(cells | {unit: overall[name].n})
     table = [list(cells.values()) for cells in rows]
     result.blocks.append(Table(title=label, columns=list(rows[0]), rows=table))
-    result.blocks += _checkpoint_charts(label, means, models)
+    result.blocks += _checkpoint_charts(label, overall, models)
     if any(cultures.values()):
         between = {model.label for model in models if "@" in model.label}
-        result.blocks += _culture_blocks(label, cultures, unit, hidden=between | set(BASELINES))
+        result.blocks += _culture_blocks(
+            label, cultures, unit, result.cluster, between | set(BASELINES)
+        )
 
 
-def count(result: Result, key: str, label: str, counts: Mapping[str, int]) -> dict[str, Cell]:
+def mean_column(
+    session: "Session",
+    result: Result,
+    key: str,
+    label: str,
+    clusters: Sequence[str],
+    values: Mapping[str, ArrayLike],
+) -> dict[str, Estimate]:
+    """Records each model's mean as `MODEL.KEY`, and returns them as a column for `compare`."""
+    return {
+        name: result.add(f"{name}.{key}", f"{label}, {name}", session.mean(row, clusters))
+        for name, row in values.items()
+    }
+
+
+def count_column(result: Result, key: str, label: str, counts: Mapping[str, int]) -> Column:
     """Records a count for each model as `MODEL.KEY`, and returns it as a column for `compare`."""
     for name, number in counts.items():
         result.add(f"{name}.{key}", f"{label}, {name}", number)
@@ -126,11 +144,11 @@ def _worst(cultures: Mapping[str, Estimate]) -> str | None:
 
 
 def _checkpoint_charts(
-    label: str, means: Mapping[str, Estimate], models: Sequence["Named"]
+    label: str, overall: Mapping[str, Estimate], models: Sequence["Named"]
 ) -> list[Chart]:
     series = []
     for line in dict.fromkeys(model.line for model in models if "@" in model.label):
-        points = {m.step: means[m.label] for m in models if m.line == line and m.step is not None}
+        points = {m.step: overall[m.label] for m in models if m.line == line and m.step is not None}
         steps = sorted(points)
         series.append(Series(label=line, x=steps, y=[points[step] for step in steps]))
     title = f"{label} across checkpoints"
@@ -139,7 +157,11 @@ def _checkpoint_charts(
 
 
 def _culture_blocks(
-    label: str, cultures: Mapping[str, Mapping[str, Estimate]], unit: str, hidden: set[str]
+    label: str,
+    cultures: Mapping[str, Mapping[str, Estimate]],
+    unit: str,
+    cluster: str,
+    hidden: set[str],
 ) -> list[Chart | Table]:
     *_, last = cultures.values()
     order = sorted(last, key=lambda culture: (last[culture].value is None, last[culture].value))
@@ -152,7 +174,7 @@ def _culture_blocks(
             title=f"{label} by culture",
             series=series,
             y_label=label,
-            caption="Worst first. A culture with a single norm has no interval.",
+            caption=f"Worst first. A culture with a single {cluster} has no interval.",
         ),
         Table(
             title=f"{label} by culture, as a table",
