@@ -51,6 +51,7 @@ setup(
         "ml-collections>=1.1,<2",
         "numpy>=2,<3",
         "openai[aiohttp]>=3.76,<4",
+        "openpyxl>=3.1.5,<4",
         "optax>=0.2.9,<0.3",
         "orbax-checkpoint>=0.12.13,<0.13",
         "pydantic>=2.12,<3",

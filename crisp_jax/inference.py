@@ -19,10 +19,11 @@ from crisp_jax.run import use_compilation_cache
 from crisp_jax.sampling.generator import Generator
 from crisp_jax.storage import as_path, check_writable, write_text
 from data_gen.errors import InputError
-from data_gen.records import read_records, read_rows
-from data_gen.records.rows import fold
+from data_gen.records import read_rows
+from data_gen.records.fields import field_names, parse_row, required_fields
 from data_gen.records.schemas import Message, Text
 from data_gen.records.spreadsheet import write_csv
+from data_gen.records.tables import fold
 
 T = TypeVar("T", bound=BaseModel)
 Row = dict[str, Any]
@@ -52,10 +53,12 @@ def score_file(model: epath.PathLike, input: epath.PathLike, output: epath.PathL
     is_ngs = ModelFolder(model).labels == 2
     if is_ngs:
         rows, groundings = _read(input, output, _Grounding)
-        exchanges: list = [(grounding_prompt(g.prompt, g.norm), g.rationale) for g in groundings]
+        exchanges: list = [
+            (grounding_prompt(row.prompt, row.norm), row.rationale.strip()) for row in groundings
+        ]
     else:
         rows, parsed = _read(input, output, _Exchange)
-        exchanges = [(as_prompt(row.prompt), row.response) for row in parsed]
+        exchanges = [(as_prompt(row.prompt), row.response.strip()) for row in parsed]
     groups = collections.defaultdict(list)
     for i, (prompt, _) in enumerate(exchanges):
         groups[json.dumps(prompt)].append(i)
@@ -124,10 +127,13 @@ def _read(
     input: epath.PathLike, output: epath.PathLike, kind: type[T]
 ) -> tuple[list[Row], list[T]]:
     """Each row as it was written, and as `kind`."""
-    parsed = read_records(input, kind)
+    numbered = list(read_rows(as_path(input), names=field_names(kind)))
+    parsed = [parse_row(row, kind, where=f"{input}, line {line}") for line, row in numbered]
+    if not parsed:
+        raise InputError(f"{input} has no rows. Add some, with the fields {required_fields(kind)}.")
     on_leader(lambda: check_writable(as_path(output)))
     use_compilation_cache()
-    return [row for _, row in read_rows(as_path(input))], parsed
+    return [row for _, row in numbered], parsed
 
 
 def _extended(row: Row, gains: Mapping[str, Any]) -> Row:

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from crisp_jax import evals
 from crisp_jax.config import STAGES
-from crisp_jax.evals.runner import choose_evaluations
+from crisp_jax.evals.runner import check_evaluations
 from crisp_jax.run import Run
 from crisp_jax.training.bradley_terry import train_reward_model
 from crisp_jax.training.calibrate import calibrate_reward_model
@@ -60,8 +60,6 @@ def check_stages(run: Run) -> None:
     for name in ("rm", "ngs", "sft", "dpo"):
         if name in stages:
             check_batch(config[name], name, run.runtime)
-    if "eval" in stages:
-        choose_evaluations(config)
     if "rm" in stages or "dpo" in stages:
         run.dataset.comparisons()
     if "ngs" in stages:
@@ -79,3 +77,5 @@ def check_stages(run: Run) -> None:
         if name not in ("calibrate", "eval"):
             check_settings(run, name)
             run.start_of(name).chat.render("?")
+    if "eval" in stages:
+        check_evaluations(run)

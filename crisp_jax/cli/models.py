@@ -11,7 +11,9 @@ def add_commands(subparsers: Any) -> None:
         parser = subparsers.add_parser(name, help=help, description=help)
         parser.add_argument("--model", required=True, help="a model's folder, or a hub name")
         if rows:
-            parser.add_argument("--input", required=True, help="JSON Lines, JSON, CSV or TSV")
+            parser.add_argument(
+                "--input", required=True, help="JSON Lines, JSON, CSV, TSV or Excel"
+            )
         parser.add_argument(
             "--output", required=True, help="JSON Lines, or NAME.csv" if rows else "a new folder"
         )

@@ -64,8 +64,7 @@ class ModelFolder:
     @property
     def labels(self) -> int:
         """The outputs of its classifier head; 0 for a language model."""
-        names = self.config.get("architectures") or ()
-        if not any(name.endswith("ForSequenceClassification") for name in names):
+        if "ForSequenceClassification" not in str(self.config.get("architectures")):
             return 0
         return len(self.config.get("id2label") or ()) or self.config.get("num_labels", 2)
 
@@ -85,6 +84,7 @@ class ModelFolder:
 
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            tokenizer("?")  # Some bad settings show only in use.
         except Exception as error:  # For a damaged file, tokenizers raises a bare Exception.
             raise InputError(
                 f"{self.name} has no usable tokenizer ({' '.join(str(error).split())[:200]}). "
