@@ -43,6 +43,8 @@ def environment(device: str, *, offline: bool = True) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         "JAX_DEFAULT_MATMUL_PRECISION": "default" if device == "cpu" else "highest",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
+        # Huge pages for all, as where the kernel gives them unasked. Else page faults dominate.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "WANDB_MODE": "disabled",
     }

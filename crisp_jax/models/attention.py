@@ -1,13 +1,36 @@
 """Group attention: each response sees the shared prompt and itself, and no other response."""
 
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
+from crisp_jax.models.products import batched_product
 from crisp_jax.models.splash import splash_attention
 from crisp_jax.parallel.runtime import Runtime
 
+SOFTMAX_ROWS = "softmax_rows"  # Names each row's maximum and sum, for a remat policy.
 _MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
+
+
+class KeysAndValues(NamedTuple):
+    """Of L tokens, laid out as the right-hand sides of attention's two products.
+
+    The rows are [B, Hkv] for prompts and [B, Hkv, G] for responses, whose three may be merged.
+    """
+
+    keys: Float[Array, "*rows K L"]
+    values: Float[Array, "*rows L K"]
+
+    @classmethod
+    def of(
+        cls, k: Float[Array, "B *G L Hkv K"], v: Float[Array, "B *G L Hkv K"]
+    ) -> "KeysAndValues":
+        return cls(jnp.moveaxis(k, -2, 1).mT, jnp.moveaxis(v, -2, 1))
 
 
 def group_attention(
@@ -34,49 +57,57 @@ def group_attention(
 
     responses = response_attention(
         per_response(q),
-        (k[:, :P].swapaxes(1, 2), v[:, :P].swapaxes(1, 2)),
-        (jnp.moveaxis(per_response(k), 3, 1), jnp.moveaxis(per_response(v), 3, 1)),
+        KeysAndValues.of(k[:, :P], v[:, :P]),
+        KeysAndValues.of(per_response(k), per_response(v)),
         prompt_length,
         jnp.tri(R, dtype=bool),
+        runtime,
     )
     return jnp.concatenate([prompt, responses.reshape(len(q), G * R, *q.shape[2:])], axis=1)
 
 
 def response_attention(
     q: Float[Array, "B G Q H K"],
-    prompt_kv: tuple[Float[Array, "B Hkv P K"], Float[Array, "B Hkv P K"]],
-    own_kv: tuple[Float[Array, "B Hkv G R K"], Float[Array, "B Hkv G R K"]],
+    prompt: KeysAndValues,
+    own: KeysAndValues,
     prompt_length: Int[Array, " B"],
     own_mask: Bool[Array, "Q R"],
+    runtime: Runtime,
 ) -> Float[Array, "B G Q H K"]:
     """One softmax over the group's single copy of the prompt and each response's own tokens."""
-    B, G, Q, H, K = q.shape
-    _, kv_heads, P, _ = prompt_kv[0].shape
-    q = jnp.moveaxis(q.reshape(B, G, Q, kv_heads, H // kv_heads, K), 3, 1) * K**-0.5
-    shared = jnp.einsum("bhgqnk,bhpk->bhgqnp", q, prompt_kv[0], preferred_element_type="float32")
-    own = jnp.einsum("bhgqnk,bhgrk->bhgqnr", q, own_kv[0], preferred_element_type="float32")
-    real = jnp.arange(P) < prompt_length[:, None]
-    shared = jnp.where(real[:, None, None, None, None], shared, _MASKED)
-    own = jnp.where(own_mask[:, None], own, _MASKED)
-
-    top = jax.lax.stop_gradient(jnp.maximum(shared.max(-1), own.max(-1)))[..., None]
-    shared, own = jnp.exp(shared - top), jnp.exp(own - top)
-    mixed = jnp.einsum("bhgqnp,bhpk->bhgqnk", shared.astype(q.dtype), prompt_kv[1])
-    mixed += jnp.einsum("bhgqnr,bhgrk->bhgqnk", own.astype(q.dtype), own_kv[1])
-    mixed /= (shared.sum(-1) + own.sum(-1))[..., None]
-    return jnp.moveaxis(mixed.astype(q.dtype), 1, 3).reshape(B, G, Q, H, K)
+    real = jnp.arange(prompt.keys.shape[-1]) < prompt_length[:, None]
+    return _attend(q, [(prompt, real[:, None, None, None, None]), (own, own_mask)], runtime)
 
 
 def _causal_attention(q: Array, k: Array, v: Array, runtime: Runtime) -> Array:
     """The prompt's attention to itself: the one part whose mask cuDNN's kernel can express."""
-    B, P, H, K = q.shape
+    _, P, _, K = q.shape
     if runtime.attention == "fused":
         cudnn = runtime.platform == "gpu" and q.dtype == jnp.bfloat16 and K <= 128 and K % 8 == 0
         return jax.nn.dot_product_attention(
             q, k, v, is_causal=True, implementation="cudnn" if cudnn else "xla"
         )
-    q = q.reshape(B, P, k.shape[2], -1, K).swapaxes(1, 2) * K**-0.5
-    scores = jnp.einsum("bhqnk,bphk->bhqnp", q, k, preferred_element_type="float32")
-    weights = jax.nn.softmax(jnp.where(jnp.tri(P, dtype=bool)[:, None], scores, _MASKED))
-    mixed = jnp.einsum("bhqnp,bphk->bhqnk", weights.astype(q.dtype), v)
-    return mixed.swapaxes(1, 2).reshape(B, P, H, K)
+    return _attend(q[:, None], [(KeysAndValues.of(k, v), jnp.tri(P, dtype=bool))], runtime)[:, 0]
+
+
+def _attend(
+    q: Float[Array, "B G Q H K"],
+    parts: Sequence[tuple[KeysAndValues, Bool[Array, "#B #Hkv #G #N #Q L"]]],
+    runtime: Runtime,
+) -> Float[Array, "B G Q H K"]:
+    """One softmax over the tokens of all parts, each with its mask. N queries share a key head."""
+    B, G, Q, H, K = q.shape
+    q = q.reshape(B, G, Q, parts[0][0].keys.shape[1], -1, K).transpose(0, 3, 1, 4, 2, 5) * K**-0.5
+
+    def times(x: Float[Array, "B Hkv G N Q _"], side: Array) -> Float[Array, "B Hkv G N Q _"]:
+        rows = x.reshape(*side.shape[:-2], -1, x.shape[-1])
+        return batched_product(rows, side, runtime).reshape(*x.shape[:-1], -1)
+
+    scores = [jnp.where(mask, times(q, part.keys), _MASKED) for part, mask in parts]
+    top = functools.reduce(jnp.maximum, [jax.lax.stop_gradient(x).max(-1) for x in scores])
+    top = checkpoint_name(top, SOFTMAX_ROWS)
+    weights = [jnp.exp(x - top[..., None]) for x in scores]
+    total = checkpoint_name(sum(x.sum(-1) for x in weights), SOFTMAX_ROWS)
+    mixed = sum(times(x, part.values) for x, (part, _) in zip(weights, parts, strict=True))
+    mixed = (mixed / total[..., None]).astype(q.dtype)
+    return mixed.transpose(0, 2, 4, 1, 3, 5).reshape(B, G, Q, H, K)

@@ -10,11 +10,22 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.attention import SOFTMAX_ROWS
 from crisp_jax.models.layers import Block, Linear, RMSNorm, Rotary, WeightSpec
 from crisp_jax.parallel.runtime import Runtime
 
 M = TypeVar("M", bound=nnx.Module)
 Weights = dict[str, Array]
+_policies = jax.checkpoint_policies
+# What a layer keeps for its backward pass. Even "none" redoes the arithmetic between products,
+# which is quicker than storing its results and reading them back.
+_SAVED = {
+    "none": _policies.save_from_both_policies(
+        _policies.dots_saveable, _policies.save_only_these_names(SOFTMAX_ROWS)
+    ),
+    "cheap": _policies.dots_with_no_batch_dims_saveable,
+    "full": _policies.nothing_saveable,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Decoder(nnx.Module):
         self.arch = arch
         top = min(tuning.train_layers or arch.layers, arch.layers) if tuning else 0
         rank, alpha = (tuning.lora_rank, tuning.lora_alpha) if tuning else (0, 0.0)
+        self.trained_layers, self.has_adapters = top, bool(rank)
         direct = tuning is not None and not rank
         whole = WeightSpec(direct and top == arch.layers, dtype)
         vocab, width = ("vocab", arch.vocab_size), ("embed", arch.width)
@@ -85,9 +97,8 @@ class Decoder(nnx.Module):
         def layer(x: Array, block: Block) -> tuple[Array, Any]:
             return block(x, rotary, attend, runtime)
 
-        if runtime.remat != "none":
-            policies = {"cheap": jax.checkpoint_policies.dots_with_no_batch_dims_saveable}
-            layer = jax.checkpoint(layer, prevent_cse=False, policy=policies.get(runtime.remat))
+        if runtime.remat != "none" or runtime.attention == "plain":  # A kernel is not rerun.
+            layer = jax.checkpoint(layer, prevent_cse=False, policy=_SAVED[runtime.remat])
         x, kept = self.embed(tokens, runtime), []
         for stack in self.stacks:
             x, stack_kept = jax.lax.scan(layer, x, stack)

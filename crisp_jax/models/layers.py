@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.products import project
 from crisp_jax.parallel.runtime import Runtime
 
 Kept = TypeVar("Kept")
@@ -57,13 +58,11 @@ class Linear(nnx.Module):
         self.lora_b = adapter.weight(outputs, rank) if spec.lora_rank else None
         self.lora_scale = spec.lora_alpha / max(spec.lora_rank, 1)
 
-    def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
-        def times(x: Array, weight: nnx.Variable) -> Array:
-            return jnp.einsum("...i,oi->...o", x, weight[...].astype(x.dtype))
-
-        y = times(x, self.weight)
+    def __call__(self, x: Float[Array, "... I"], runtime: Runtime) -> Float[Array, "... O"]:
+        y = project(x, self.weight[...], runtime)
         if self.lora_a is not None and self.lora_b is not None:
-            y += self.lora_scale * times(times(x, self.lora_a), self.lora_b)
+            narrow = project(x, self.lora_a[...], runtime)
+            y += self.lora_scale * project(narrow, self.lora_b[...], runtime)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -115,7 +114,7 @@ class Attention(nnx.Module):
         runtime: Runtime,
     ) -> tuple[Float[Array, "B T D"], Kept]:
         def heads(projection: Linear) -> Array:
-            split = projection(x).reshape(*x.shape[:2], -1, self.head_size)
+            split = projection(x, runtime).reshape(*x.shape[:2], -1, self.head_size)
             return runtime.constrain(split, "batch", None, "heads")
 
         q, k, v = heads(self.q_proj), heads(self.k_proj), heads(self.v_proj)
@@ -123,7 +122,7 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         mixed, kept = attend(rotary(q), rotary(k), v)
         mixed = runtime.constrain(mixed.reshape(*x.shape[:2], -1), "batch", None, "heads")
-        return self.o_proj(mixed), kept
+        return self.o_proj(mixed, runtime), kept
 
 
 class MLP(nnx.Module):
@@ -134,9 +133,9 @@ class MLP(nnx.Module):
         self.down_proj = Linear(spec, inner, width, bias=arch.mlp_bias)
 
     def __call__(self, x: Float[Array, "B T D"], runtime: Runtime) -> Float[Array, "B T D"]:
-        gate = runtime.constrain(self.gate_proj(x), "batch", None, "mlp")
-        up = runtime.constrain(self.up_proj(x), "batch", None, "mlp")
-        return self.down_proj(jax.nn.silu(gate) * up)
+        gate = runtime.constrain(self.gate_proj(x, runtime), "batch", None, "mlp")
+        up = runtime.constrain(self.up_proj(x, runtime), "batch", None, "mlp")
+        return self.down_proj(jax.nn.silu(gate) * up, runtime)
 
 
 class Block(nnx.Module):

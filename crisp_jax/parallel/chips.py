@@ -1,7 +1,8 @@
-"""TPU chips and the slices that they come in, from Google's published specifications."""
+"""Accelerators and the slices that TPUs come in, from their makers' published specifications."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from data_gen.errors import InputError
 
@@ -22,10 +23,22 @@ CHIPS = {
     "v5p": Chip("TPU v5", int(95 * GIB), 459e12, 2765e9, 2),
     "v6e": Chip("TPU v6 lite", int(31.25 * GIB), 918e12, 1640e9, 1),
 }
+_PEAK_FLOPS = {chip.device_kind: chip.flops for chip in CHIPS.values()} | {
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H200": 989e12,
+}
 _GRIDS = {
     1: ["2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"],
     2: ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16"],
 }
+
+
+def peak_flops(devices: Sequence[Any]) -> float | None:
+    """The devices' dense bf16 FLOPs a second together, if they are of a known kind."""
+    each = _PEAK_FLOPS.get(devices[0].device_kind)
+    return each and each * len(devices)
 
 
 class Topology(NamedTuple):

@@ -34,8 +34,10 @@ def training(
     inputs = rows * (P + G * R) * arch.width * _size(runtime) / tensor
     kept = {"full": inputs, "cheap": working / 2, "none": working}[runtime.remat]
     vocabulary = (2 * arch.width + 3 * runtime.logit_chunk * logits) * arch.vocab_size * 4 / tensor
+    adapters = bool(section.lora_rank)
+    flops = group_flops(arch, shape, logits=logits, trained_layers=layers, adapters=adapters)
     return Cost(
-        section.batch_size * group_flops(arch, shape, logits=logits, trained_layers=layers),
+        section.batch_size * flops,
         2.5 * trained_bytes + layers * kept + 2 * working + vocabulary,
     )
 

@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.attention import group_attention, response_attention
+from crisp_jax.models.attention import KeysAndValues, group_attention, response_attention
 from crisp_jax.models.decoder import Decoder, map_weights, without_adapters
 from crisp_jax.models.group import Tokens, last_token
 from crisp_jax.models.layers import Block, RMSNorm, Rotary
 from crisp_jax.parallel.runtime import Runtime
-
-KV = tuple[Array, Array]
 
 
 class DecodingWeights(NamedTuple):
@@ -46,29 +44,35 @@ def lay_out(model: Decoder, decoding: Runtime) -> DecodingWeights:
 
 def prefill(
     model: Decoder, prompt: Tokens, runtime: Runtime
-) -> tuple[Float[Array, "B D"], list[KV]]:
-    """Each prompt's last hidden state, and each layer's keys and values as [B, Hkv, P, K]."""
+) -> tuple[Float[Array, "B D"], list[KeysAndValues]]:
+    """Each prompt's last hidden state, and each layer's keys and values."""
     B, P = prompt.ids.shape
 
-    def attend(q: Array, k: Array, v: Array) -> tuple[Array, KV]:
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, KeysAndValues]:
         mixed = group_attention(q, k, v, prompt.length, (P, 0, 0), runtime)
-        return mixed, (k.swapaxes(1, 2), v.swapaxes(1, 2))
+        return mixed, KeysAndValues.of(k, v)
 
     hidden, (k, v) = model(prompt.ids, jnp.broadcast_to(jnp.arange(P), (B, P)), attend, runtime)
     decoding = runtime.for_decoding()
     k, v = (decoding.constrain(x, None, "batch", "heads") for x in (k, v))
-    cache = jax.lax.optimization_barrier(list(zip(k, v, strict=True)))
+    cache = jax.lax.optimization_barrier(list(map(KeysAndValues, k, v)))
     return last_token(hidden, prompt.length), cache
 
 
-def empty_cache(prompt_cache: list[KV], G: int, R: int, decoding: Runtime) -> list[KV]:
-    """Room for each layer's response keys and values, as [B, Hkv, G, R, K]."""
-
-    def room(x: Array) -> Array:
-        B, heads, _, K = x.shape
-        return decoding.constrain(jnp.zeros((B, heads, G, R, K), x.dtype), "batch", "heads")
-
-    return jax.tree.map(room, prompt_cache)
+def empty_cache(
+    prompt_cache: list[KeysAndValues], G: int, R: int, decoding: Runtime
+) -> list[KeysAndValues]:
+    """Room for each layer's response keys and values."""
+    like = prompt_cache[0].values
+    B, heads, _, K = like.shape
+    # XLA's CPU backend copies the whole cache for each token if it has an axis of size 1.
+    rows = (
+        (B * heads * G,)
+        if decoding.platform == "cpu" and decoding.mesh.size == 1
+        else (B, heads, G)
+    )
+    values = decoding.constrain(jnp.zeros((*rows, R, K), like.dtype), "batch", "heads")
+    return [KeysAndValues(values.mT, values)] * len(prompt_cache)
 
 
 def decode_token(
@@ -77,20 +81,24 @@ def decode_token(
     index: Int[Array, ""],
     rotary: Rotary,
     prompt_length: Int[Array, " B"],
-    prompt_cache: list[KV],
-    cache: list[KV],
+    prompt_cache: list[KeysAndValues],
+    cache: list[KeysAndValues],
     decoding: Runtime,
-) -> tuple[Float[Array, "B G D"], list[KV]]:
+) -> tuple[Float[Array, "B G D"], list[KeysAndValues]]:
     """Feeds every response its token number `index`."""
-    seen = (jnp.arange(cache[0][0].shape[3]) <= index)[None]
+    seen = (jnp.arange(cache[0].keys.shape[-1]) <= index)[None]
 
-    def write(old: Array, new: Array) -> Array:
-        new = jax.lax.dynamic_update_index_in_dim(old, new.swapaxes(1, 2), index, axis=3)
+    def write(old: Array, new: Array, axis: int) -> Array:
+        new = new.swapaxes(1, 2).reshape(*old.shape[:-2], -1)
+        new = jax.lax.dynamic_update_index_in_dim(old, new, index, old.ndim + axis)
         return decoding.constrain(new, "batch", "heads")
 
-    def attend(shared: KV, own: KV, q: Array, k: Array, v: Array) -> tuple[Array, KV]:
-        own = write(own[0], k), write(own[1], v)
-        return response_attention(q[:, :, None], shared, own, prompt_length, seen)[:, :, 0], own
+    def attend(
+        shared: KeysAndValues, own: KeysAndValues, q: Array, k: Array, v: Array
+    ) -> tuple[Array, KeysAndValues]:
+        own = KeysAndValues(write(own.keys, k, -1), write(own.values, v, -2))
+        mixed = response_attention(q[:, :, None], shared, own, prompt_length, seen, decoding)
+        return mixed[:, :, 0], own
 
     x, updated = decoding.constrain(weights.embedding[tokens], "batch"), []
     for block, shared, own in zip(weights.blocks, prompt_cache, cache, strict=True):

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from crisp_jax.models.attention import KeysAndValues
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.group import Tokens, to_logits
+from crisp_jax.models.group import Tokens
 from crisp_jax.models.layers import Rotary
+from crisp_jax.models.logits import to_logits
 from crisp_jax.parallel.batches import map_batch
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling import cache as kv
@@ -43,7 +45,7 @@ class _Decoding(NamedTuple):
     marker_state: Int[Array, "B G"]
     over_budget: Bool[Array, "B G"]
     hidden: Float[Array, "B G D"]
-    cache: list[kv.KV]
+    cache: list[KeysAndValues]
 
 
 @functools.partial(jax.jit, static_argnames=("options", "runtime"))

@@ -17,6 +17,7 @@ from crisp_jax.data.examples import Example, fingerprint, held_out_places, in_sp
 from crisp_jax.data.pipeline import epoch_batches, feed, steps_per_epoch
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
+from crisp_jax.models.flops import batch_flops
 from crisp_jax.models.folder import ModelFolder
 from crisp_jax.models.group import Group
 from crisp_jax.parallel.runtime import Runtime
@@ -71,7 +72,11 @@ def supervised_step(
 ) -> tuple[TrainState, dict[str, Array]]:
     loss = functools.partial(objective, runtime=runtime)
     state, metrics = update(loss, state, model, batch, schedule, options, runtime)
-    return state._replace(step=state.step + 1), metrics | {"tokens": batch.group.token_count}
+    return state._replace(step=state.step + 1), metrics | {
+        "tokens": batch.group.token_count,
+        "padding_share": batch.group.padding_share,
+        "flops": batch_flops(model, batch.group, backward=True),
+    }
 
 
 def collate(items: Sequence[Item], chosen: Sequence[int | None], shape: Shape) -> Batch:
@@ -147,8 +152,11 @@ def fit(
         )
         schedule = runtime.replicate(Schedule(section.learning_rate, max(planned, last_step)))
         options = options_from(UpdateOptions, section)
-        dataset = functools.partial(
-            epoch_batches, buckets, functools.partial(collate, training), seed=run.config.seed
+        batches = epoch_batches(
+            buckets,
+            batch_size=section.batch_size,
+            seed=run.config.seed,
+            multiple=section.micro_batch_size or runtime.batch_shards,
         )
 
         def figures(state: TrainState, items: Sequence[Item]) -> dict[str, float]:
@@ -160,7 +168,9 @@ def fit(
         task = Task(
             last_step=last_step,
             eval_every=section.eval_every,
-            batches=lambda start: feed(dataset, start, section.batch_size, runtime),
+            batches=lambda start: feed(
+                batches, functools.partial(collate, training), start, runtime
+            ),
             step=lambda state, batch: supervised_step(
                 state, model, batch, schedule, objective=objective, options=options, runtime=runtime
             ),

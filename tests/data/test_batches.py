@@ -17,9 +17,7 @@ SHAPES = st.lists(st.tuples(*[st.integers(1, 60)] * 3), min_size=1, max_size=40)
 def test_each_epoch_has_every_example_once_in_a_shape_that_holds_it(shapes, batch_size, most):
     buckets = plan_buckets(shapes, max_buckets=most, batch_size=batch_size)
     steps = steps_per_epoch(buckets, batch_size)
-    batches = epoch_batches(
-        buckets, lambda *batch: batch, batch_size=batch_size, seed=1, rows=range(batch_size)
-    )
+    batches = epoch_batches(buckets, batch_size=batch_size, seed=1)
     assert len(buckets) <= most
     assert steps == -(-len(shapes) // batch_size)
     for epoch in range(2):
@@ -35,11 +33,17 @@ def test_buckets_part_short_examples_from_long_ones():
     assert [bucket.shape for bucket in buckets] == [(10, 2, 5), (200, 2, 50)]
 
 
-def stream(runtime, seed, start, count):
-    def dataset(**where):
-        return full_batches(10, np.array, seed=seed, **where)
+@pytest.mark.parametrize(("multiple", "rows"), [(1, 3), (4, 4), (8, 8), (32, 8)])
+def test_a_few_odd_examples_get_a_small_batch_that_still_covers_the_mesh(multiple, rows):
+    buckets = plan_buckets([(10, 2, 5)] * 16 + [(90, 2, 5)] * 3, max_buckets=2, batch_size=8)
+    batches = epoch_batches(buckets, batch_size=8, seed=0, multiple=multiple)
+    sizes = {(len(batches[i][0]), batches[i][1][0]) for i in range(3)}
+    assert sizes == {(8, 10), (rows, 90)}
 
-    return [batch.tolist() for batch in itertools.islice(feed(dataset, start, 4, runtime), count)]
+
+def stream(runtime, seed, start, count):
+    batches = feed(full_batches(range(10), batch_size=4, seed=seed), np.array, start, runtime)
+    return [batch.tolist() for batch in itertools.islice(batches, count)]
 
 
 def test_a_stream_depends_on_its_seed_and_resumes_at_any_step(runtime):

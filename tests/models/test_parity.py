@@ -9,7 +9,8 @@ import torch
 from crisp_jax.data.collate import collate_groups
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.folder import ModelFolder
-from crisp_jax.models.group import hidden_states, to_logits
+from crisp_jax.models.group import hidden_states
+from crisp_jax.models.logits import to_logits
 from crisp_jax.sampling.generator import Generator
 
 OLD_CONTEXT = {"original_max_position_embeddings": 64, "factor": 4.0, "rope_theta": 1000.0}

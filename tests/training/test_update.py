@@ -27,7 +27,7 @@ def stepper(runtime):
     options = UpdateOptions(weight_decay=0.1, max_grad_norm=0.5)
 
     def loss(layer, x):
-        return {"loss": Mean.of(layer(x) ** 2, jnp.ones((4, 2)))}
+        return {"loss": Mean.of(layer(x, runtime) ** 2, jnp.ones((4, 2)))}
 
     step = jax.jit(lambda s, x: update(loss, s, layer, x, Schedule(0.1, 10), options, runtime))
     return initial_state(params, 0, runtime), step

@@ -29,11 +29,16 @@ from crisp_jax.training.grpo import step as compiled
 from crisp_jax.training.grpo.loss import LossOptions
 from crisp_jax.training.grpo.step import Knobs, Prompts, Replies, Rewards, Scorers, StepOptions
 from crisp_jax.training.update import Schedule, TrainState, UpdateOptions, options_from
+from data_gen.errors import InputError
 
 # A user's own reward: (examples, outputs), one of each a response, to a number for each.
 RewardFunction = Callable[[Sequence[Example], Sequence[Output]], Sequence[float]]
 _TEMPLATE_ROOM = 8  # For a scorer's end marker, and a first word that splits in more tokens.
 _log = logging.getLogger(__name__)
+
+
+def reward_name(fn: RewardFunction) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
 
 
 class PromptBatch(NamedTuple):
@@ -140,7 +145,9 @@ class Programs:
             options=self.options,
             runtime=self.runtime,
         )
-        return state, reward_metrics | metrics
+        return state, reward_metrics | metrics | {
+            "flops": reward_metrics["flops"] + metrics["flops"]
+        }
 
     def sample(self, params: Weights, batch: PromptBatch, key: Array, index: Array) -> Rollout:
         return compiled.rollout_step(
@@ -195,10 +202,16 @@ class Programs:
     def _extra(self, index: Array, outputs: list[list[Output]]) -> np.ndarray:
         flat = [output for group in outputs for output in group]
         repeated = [self.examples[i] for i in index for _ in outputs[0]]
-        values = [np.asarray(fn(repeated, flat), np.float32) for fn in self._extra_rewards]
-        if any(value.shape != (len(flat),) for value in values):
-            raise ValueError(f"A reward function must return one number for each of {len(flat)}.")
-        return np.sum(values, axis=0).reshape(len(outputs), -1)
+        total = np.zeros(len(flat), np.float32)
+        for fn in self._extra_rewards:
+            values = np.asarray(fn(repeated, flat))
+            if values.shape != total.shape or values.dtype.kind not in "biuf":
+                raise InputError(
+                    f"The reward function {reward_name(fn)} gave {values.dtype} values of shape "
+                    f"{values.shape}. Return a list of {len(flat)} numbers, one for each output."
+                )
+            total += values
+        return total.reshape(len(outputs), -1)
 
     def _encode_prompts(self) -> None:
         limit = self.config.policy.max_prompt_length

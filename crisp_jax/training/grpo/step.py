@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from crisp_jax.models.decoder import Decoder, Weights, with_weights, without_adapters
+from crisp_jax.models.flops import batch_flops
 from crisp_jax.models.group import Group, Tokens, token_log_probs
 from crisp_jax.parallel.batches import map_batch, split_batch
 from crisp_jax.parallel.runtime import Runtime
@@ -130,14 +131,27 @@ def reward_step(
     """Split, score, calibrate, mix, advantages. The host path brings `replies` ready made."""
     replies = replies or split_rollout(rollout, automaton, scorers, options)
 
-    def scores(model: Decoder, group: Group) -> Array:
-        fn = functools.partial(group_scores, model, runtime=runtime)
-        return map_batch(fn, group, options.score_micro_batch_size, runtime)
+    def answer_scores(group: Group) -> Array:
+        """An answer may fill the response, but the rationale usually leaves it half or less."""
+        ids, length = group.responses
+        half = Group(group.prompt, Tokens(ids[..., : -(-ids.shape[-1] // 2)], length))
+        return jax.lax.cond(
+            length.max() <= half.responses.ids.shape[-1],
+            lambda: group_scores(scorers.rm, half, runtime),
+            lambda: group_scores(scorers.rm, group, runtime),
+        )
 
-    score = scores(scorers.rm, Group(prompts.rm, replies.answer))
+    answers, size = Group(prompts.rm, replies.answer), options.score_micro_batch_size
+    score, flops = (
+        map_batch(answer_scores, answers, size, runtime),
+        batch_flops(scorers.rm, answers),
+    )
     culture, grounded = calibrate(score, knobs.sigmoid), jnp.zeros_like(score)
     if scorers.ngs is not None and prompts.ngs is not None and replies.rationale is not None:
-        grounded = scores(scorers.ngs, Group(prompts.ngs, replies.rationale))
+        judge = functools.partial(group_scores, scorers.ngs, runtime=runtime)
+        rationales = Group(prompts.ngs, replies.rationale)
+        grounded = map_batch(judge, rationales, size, runtime)
+        flops += batch_flops(scorers.ngs, rationales)
     total = mix(culture, grounded, knobs.ngs_weight, convex=options.convex_mix)
     total += 0 if extra is None else extra
     valid = replies.valid & jnp.isfinite(total)
@@ -159,6 +173,7 @@ def reward_step(
         "invalid_share": 1 - valid.mean(),
         "no_signal_share": (advantages == 0).all(-1).mean(),
         "length": rollout.responses.length.mean(),
+        "flops": flops,
     }
     rewards = Rewards(score, culture, grounded, total, valid, advantages)
     return jax.tree.map(lambda x: runtime.constrain(x, "batch"), rewards), metrics
@@ -196,13 +211,11 @@ def update_step(
     `reference` holds the starting values of the trained weights, and shares the frozen ones with
     the policy. With LoRA it is empty: the reference is the policy with its adapters off.
     """
-    group = Group(prompt, rollout.responses)
+    group, temperature = Group(prompt, rollout.responses), options.sampling.temperature
 
     def log_probs(model: Decoder) -> Array:
         def some(group: Group) -> Array:
-            return token_log_probs(model, group, runtime, temperature=options.sampling.temperature)[
-                0
-            ]
+            return token_log_probs(model, group, runtime, temperature=temperature)[0]
 
         return map_batch(some, group, options.update.micro_batch_size, runtime)
 
@@ -230,4 +243,11 @@ def update_step(
     else:
         state, metrics = learn(state, batch)
     state = state._replace(step=state.step + 1)
-    return state, metrics | {"tokens": group.token_count, "responses": state.step * advantages.size}
+    passes = 1 + several + (reference is not None)  # The first is the rollout.
+    training = options.updates_per_rollout * batch_flops(model, group, backward=True)
+    return state, metrics | {
+        "tokens": group.token_count,
+        "padding_share": group.padding_share,
+        "flops": passes * batch_flops(model, group) + training,
+        "responses": state.step * advantages.size,
+    }

@@ -1,6 +1,5 @@
 """Trains a policy by GRPO, against a calibrated reward model and NGS."""
 
-import functools
 import json
 import logging
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from crisp_jax.run import Run
 from crisp_jax.storage import write_text
 from crisp_jax.training.calibrate import calibration_for
 from crisp_jax.training.grpo.held_out import sample_held_out, summarise
-from crisp_jax.training.grpo.programs import Programs, RewardFunction
+from crisp_jax.training.grpo.programs import Programs, RewardFunction, reward_name
 from crisp_jax.training.loop import Task, train
 from crisp_jax.training.policy_text import policy_notes
 from crisp_jax.training.stage import Stage
@@ -56,7 +55,9 @@ def train_grpo(
     last_step = grpo.steps or planned
     models = {"policy": policy, "rm": rm, "ngs": ngs}
     inputs = {name: model.files.fingerprint() for name, model in models.items() if model}
-    stage = Stage(run, "policy", inputs | {"data": fingerprint(examples)})
+    inputs["data"] = fingerprint(examples)
+    inputs["extra_rewards"] = ", ".join(map(reward_name, extra_rewards))
+    stage = Stage(run, "policy", inputs)
     if stage.is_finished(last_step):
         return stage.results
 
@@ -111,12 +112,7 @@ def check_grounding(config: ConfigDict, examples: Sequence[Example], *, has_ngs:
 def _task(programs: Programs, last_step: int) -> Task:
     config = programs.config
     training = [i for i, example in enumerate(programs.examples) if example.split == "train"]
-    dataset = functools.partial(
-        full_batches,
-        len(training),
-        lambda chosen: programs.collate([training[i] for i in chosen]),
-        seed=config.seed,
-    )
+    batches = full_batches(training, batch_size=config.grpo.batch_size, seed=config.seed)
 
     def validate(state: TrainState) -> dict[str, Any]:
         places = held_out_places(programs.examples, "validation", config.grpo.eval_prompts)
@@ -135,7 +131,7 @@ def _task(programs: Programs, last_step: int) -> Task:
     return Task(
         last_step=last_step,
         eval_every=config.grpo.eval_every,
-        batches=lambda start: feed(dataset, start, config.grpo.batch_size, programs.runtime),
+        batches=lambda start: feed(batches, programs.collate, start, programs.runtime),
         step=programs.step,
         validate=validate,
         save_model=save_model,

@@ -1,0 +1,82 @@
+"""Shows and logs each step's metrics and speed, and stops a run that has diverged."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+
+import jax
+from jaxtyping import Array
+from tqdm import tqdm
+
+from crisp_jax.metrics import MetricsLog
+from crisp_jax.parallel.hosts import is_leader
+from data_gen.errors import InputError
+
+_MOST_SKIPS = 10
+_log = logging.getLogger(__name__)
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+class Progress:
+    """Reads a step's metrics once the next one is queued, so the device never waits for us."""
+
+    def __init__(
+        self, name: str, start: int, last: int, log: MetricsLog, every: int, peak: float | None
+    ) -> None:
+        """`peak` is the mesh's FLOPs a second, where that is known."""
+        self._peak = peak
+        self.bar = tqdm(
+            desc=name,
+            initial=start,
+            total=last,
+            mininterval=2,
+            unit="step",
+            disable=not is_leader(),
+        )
+        self._name, self._log, self._every, self._last = name, log, every, last
+        self._pending: tuple[int, Mapping[str, Array]] | None = None
+        self._clock = time.perf_counter()
+        self._skips, self._start = 0, start
+
+    def add(self, step: int, metrics: Mapping[str, Array]) -> None:
+        self._read()
+        self._pending = step, metrics
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps other work out of the steps' timing."""
+        self._read()
+        yield
+        self._clock = time.perf_counter()
+
+    def _read(self) -> None:
+        if self._pending is None:
+            return
+        (step, metrics), self._pending = self._pending, None
+        values = {name: value.item() for name, value in jax.device_get(dict(metrics)).items()}
+        seconds = time.perf_counter() - self._clock
+        self._clock += seconds
+        values |= {"step_seconds": seconds, "tokens_per_second": values["tokens"] / seconds}
+        values["flops_per_second"] = values.pop("flops") / seconds
+        if self._peak:
+            values["mfu"] = values["flops_per_second"] / self._peak
+        if is_due(step, self._every) or step == self._last or values["skipped"]:
+            self._log.write("train", step, values)
+        shown = "reward" if "reward" in values else "loss"
+        speed = f"{values['tokens_per_second']:,.0f} tokens/s"
+        speed += f", MFU {values['mfu']:.0%}" if self._peak else ""
+        self.bar.set_postfix_str(f"{shown} {values[shown]:.3f}, {speed}", refresh=False)
+        self.bar.update()
+
+        self._skips = self._skips + 1 if values["skipped"] else 0
+        if self._skips:
+            _log.warning("%s: step %d was not finite, and was skipped", self._name, step)
+        if self._skips >= min(_MOST_SKIPS, self._last - self._start):
+            raise InputError(
+                f"{self._name}: {self._skips} steps in a row had a loss or gradient that was not "
+                "finite. None was applied. Lower the learning rate, or check the model's weights."
+            )
