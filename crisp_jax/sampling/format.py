@@ -66,6 +66,8 @@ class Format:
         """What a policy would sample to say this, without the end token."""
         space = " " * (self.style == "headings")
         rationale, answer = self.chat.quote(rationale), self.chat.quote(answer)
+        if self.style == "headings":  # A heading inside the rationale would end it there.
+            rationale = rationale.replace(self.marker, self.marker.lower())
         before = f"{space}{rationale}" if self.marker and rationale else ""
         return self.chat.encode_continuations([f"{before}{self._separator}{space}{answer}"])[0]
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from crisp_jax.data.collate import pad_tokens
@@ -104,6 +104,25 @@ def test_the_graph_and_the_host_read_the_same_text(policy, parts):
     rationale, answer, output = on_device(policy, *parts)
     texts = [SCORER.decode(ids[: -len(SCORER.reply_suffix)]) for ids in (rationale, answer)]
     assert texts == [output.rationale, output.answer]
+
+
+TEXTS = st.lists(st.sampled_from(PARTS[:-2] + ["é", "日"]), max_size=6).map("".join)
+
+
+@given(policy=st.sampled_from(list(POLICIES)), rationale=TEXTS, answer=TEXTS)
+@example(policy="headings", rationale="Answer: wait", answer="Answer: Bow")
+def test_a_demonstration_is_read_back_as_it_was_written(policy, rationale, answer):
+    format = tables(policy)[0]
+    output = format.read(format.encode_output(rationale, answer), True)
+    assert output.rationale.lower() == rationale.strip().lower()
+    assert (output.answer, output.valid) == (answer.strip(), bool(answer.strip()))
+
+
+@given(policy=st.sampled_from(list(POLICIES)), ids=st.lists(st.integers(0, tiny.VOCAB - 1)))
+def test_no_ids_put_a_control_token_in_an_answer(policy, ids):
+    format = tables(policy)[0]
+    ids = [*format.separator_ids, *ids, *sorted(format.chat.control_ids)]
+    assert not format.chat.control_ids & set(format.chat.encode(format.read(ids, True).answer))
 
 
 def test_a_long_answer_is_cut_before_the_end_marker():
