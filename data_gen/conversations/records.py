@@ -1,14 +1,13 @@
 """A conversation, a rater's choice among its responses, and the range that a country accepts."""
 
 import collections
-import contextlib
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 from etils import epath
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from data_gen.cultures import culture_name
 from data_gen.errors import InputError
@@ -54,23 +53,13 @@ class Conversation(Record):
         )
 
 
-def _number(cell: Any) -> Any:
-    """Python reads the digits of any script, such as the ３ of a Japanese keyboard."""
-    with contextlib.suppress(ValueError):
-        if isinstance(cell, str) and (number := float(cell.replace(",", "."))).is_integer():
-            return int(number)
-    return cell
-
-
 class Rating(Record):
     """The response that one person finds most fitting in the country where they grew up."""
 
     conversation: Text = Field(validation_alias=AliasChoices("conversation", "conversation_id"))
     country: str = ""
     rater: str = ""
-    choice: Annotated[int | None, BeforeValidator(_number)] = Field(
-        None, ge=1, le=5, validation_alias=AliasChoices("choice", "rating")
-    )
+    choice: int | None = Field(None, ge=1, le=5, validation_alias=AliasChoices("choice", "rating"))
 
 
 class Accepted(NamedTuple):

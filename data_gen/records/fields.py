@@ -45,6 +45,7 @@ class _Slot(typing.NamedTuple):
     key: str
     required: bool
     is_list: bool  # And nothing but a list.
+    is_integer: bool  # And never text or a fraction.
     structured: bool
     model: type[BaseModel] | None
 
@@ -60,8 +61,11 @@ def _slots(kind: type[BaseModel]) -> dict[str, _Slot]:
         types = list(_types_in(field.annotation))
         model = next((t for t in types if isinstance(t, type) and issubclass(t, BaseModel)), None)
         structured = bool(model) or list in types or dict in types
+        is_integer = int in types and not (structured or str in types or float in types)
         for key in keys:
-            slots[fold(key)] = _Slot(key, field.is_required(), types[0] is list, structured, model)
+            slots[fold(key)] = _Slot(
+                key, field.is_required(), types[0] is list, is_integer, structured, model
+            )
     return slots
 
 
@@ -79,8 +83,19 @@ def match_fields(row: Any, kind: type[BaseModel]) -> Any:
         elif slot.required or value not in ("", None):
             if slot.structured and isinstance(value, str):
                 value = _from_cell(value, slot)
+            elif slot.is_integer and isinstance(value, str):
+                value = _integer(value)
             matched[slot.key] = match_fields(value, slot.model) if slot.model else value
     return matched
+
+
+def _integer(cell: str) -> int | str:
+    """Reads 4,0 and 4E+00, and the digits of any script. 4,000 is ambiguous, and stays text."""
+    with contextlib.suppress(ValueError):
+        number = float(re.sub(r",(?=00?\s*$)", ".", cell))
+        if number.is_integer() and abs(number) < 2**53:
+            return int(number)
+    return cell
 
 
 def _from_cell(text: str, slot: _Slot) -> Any:

@@ -120,7 +120,7 @@ def write_records(path: epath.PathLike, records: Iterable[BaseModel]) -> None:
 def atomic_writer(path: epath.PathLike) -> Iterator[Any]:
     """A binary file that takes the place of `path` once the block ends without an error."""
     path = epath.Path(path)
-    partial = path.parent / f".{path.name}.partial"
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"  # Processes may share a path.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if "://" in str(path):  # A bucket has no rename, and takes an object whole or not at all.

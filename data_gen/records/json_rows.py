@@ -32,6 +32,8 @@ def json_rows(path: epath.Path, text: str) -> Iterator[tuple[int, dict[str, Any]
             window, offset = text[position : position + 3 * limits.MAX_ROW_CHARACTERS], position
         try:
             row, end = _row(window, position - offset)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, {_explain(error, position - offset, line)}") from error
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}.") from error
         if row:
@@ -54,14 +56,21 @@ def _row(text: str, start: int) -> tuple[dict[str, Any], int]:
         raise _too_deep() from None
     except json.JSONDecodeError as error:
         _check_length((len(text) if error.msg.startswith("Unterminated") else error.pos) - start)
-        raise ValueError(
-            f"not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos - start + 1} "
-            "of the row). Write one JSON object on each line"
-        ) from error
+        raise
     _check_length(end - start)
     if not isinstance(row, dict):
         raise ValueError('a row must be a JSON object, such as {"text": "..."}')
     return _cleaned(row, depth=1), end
+
+
+def _explain(error: json.JSONDecodeError, start: int, line: int) -> str:
+    """Names the line on which the row starts, and the fault's own if the row has several."""
+    below = error.doc.count("\n", start, error.pos)
+    place = f"line {line + below}, column {error.colno}" if below else f"column {error.colno}"
+    return (
+        f"line {line}: not valid JSON ({error.msg.removesuffix(' at')} at {place}). "
+        "Check the quotes, commas and brackets up to there."
+    )
 
 
 def _cleaned(value: Any, depth: int) -> Any:

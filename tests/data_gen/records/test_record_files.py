@@ -11,6 +11,7 @@ from data_gen.records import (
     Norm,
     PreferencePair,
     Scenario,
+    ScoredResponse,
     ScoredScenario,
     dataset_path,
     find_records,
@@ -146,3 +147,19 @@ def test_pairs_are_ordered_capped_and_balanced_over_gaps(scores, cap, seed):
 
 def test_the_seed_chooses_the_pairs():
     assert len({tuple(select_pairs([1, 2, 3, 4, 5], max_pairs=3, seed=s)) for s in "abcde"}) > 1
+
+
+@pytest.mark.parametrize(("cell", "score"), [("４", 4), ("4,0", 4), ("4E+00", 4), ("4,000", None)])
+def test_a_whole_number_is_read_however_a_sheet_spells_it(tmp_path, cell, score):
+    (file := tmp_path / "scores.csv").write_text(f"text;score\nBow.;{cell}\n")
+    if score:
+        assert read_records(file, ScoredResponse)[0].score == score
+    else:
+        with pytest.raises(InputError, match="line 2: score is '4,000'"):
+            read_records(file, ScoredResponse)
+
+
+def test_a_fault_in_a_row_of_several_lines_names_its_own_line(tmp_path):
+    (file := tmp_path / "scores.json").write_text('\n{\n "text": "Bow."\n "score": 4\n}')
+    with pytest.raises(InputError, match="line 2: not valid JSON .* at line 4, column 2"):
+        read_records(file, ScoredResponse)
