@@ -1,0 +1,60 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from small_runs import small_config
+from torch.utils.flop_counter import FlopCounterMode
+
+import crisp_jax
+from crisp_jax.data.collate import collate_groups
+from crisp_jax.metrics import read_metrics
+from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.models.decoder import Decoder, Tuning
+from crisp_jax.models.flops import batch_flops
+from crisp_jax.models.folder import ModelFolder
+from crisp_jax.parallel import chips
+
+
+def test_flops_are_those_that_torch_counts_less_the_masked_scores(models):
+    folder, length = models("llama", labels=1), 12
+    arch = ModelFolder(folder).arch
+    theirs = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        theirs(torch.ones((1, length), dtype=int)).last_hidden_state.sum().backward()
+    masked = 3 * arch.layers * 4 * arch.heads * arch.head_size * length * (length - 1) / 2
+    padded = collate_groups([EncodedGroup([1] * 7, [[1] * 5])], 3, (9, 2, 8))
+    ours = batch_flops(Decoder(arch, labels=1, tuning=Tuning()), padded, backward=True)
+    assert ours == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
+    assert padded.padding_share == pytest.approx(1 - 12 / 75)
+
+
+def test_a_prompt_counts_once_for_all_of_its_responses(models):
+    model = Decoder(ModelFolder(models()).arch)
+
+    def flops(*lengths):
+        group = EncodedGroup([1] * 7, [[1] * n for n in lengths])
+        return batch_flops(model, collate_groups([group], 1, (7, 2, 5)))
+
+    assert flops(3, 5) == pytest.approx(flops(3) + flops(5) - flops())
+    assert flops(5) > flops(3) > flops() > 0
+
+
+def test_only_known_chips_have_a_peak():
+    assert chips.peak_flops([SimpleNamespace(device_kind="TPU v5 lite")] * 4) == 4 * 197e12
+    assert chips.peak_flops([SimpleNamespace(device_kind="cpu")]) is None
+
+
+def test_a_run_logs_its_speed_and_traces_the_chosen_steps(models, tmp_path, monkeypatch):
+    monkeypatch.setitem(chips._PEAK_FLOPS, "cpu", 1e9)
+    config = small_config(models, "logging.profile_steps=(2,2)", "data.buckets=1")
+    crisp_jax.train_reward_model(config, tmp_path)
+    rows = read_metrics(tmp_path / "rm")
+    assert len(rows) == 2
+    for row in rows:
+        assert row["tokens_per_second"] == pytest.approx(row["tokens"] / row["step_seconds"])
+        np.testing.assert_allclose(row["mfu"], row["flops_per_second"] / 8e9)
+        assert row["mfu"] > 0
+    (trace,) = (tmp_path / "rm" / "tensorboard").rglob("*.xplane.pb")
+    assert b"supervised_step" in trace.read_bytes()
