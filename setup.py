@@ -1,17 +1,18 @@
 """Packaging. `configs/` installs as `crisp_configs`, so it can't shadow a user's own folder."""
 
-import runpy
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "crisp_jax" / "__init__.py").read_text())
 MINING = ["onnxruntime>=1.20,<2", "presidio-analyzer>=2.2.366,<3", "spacy>=3.8,<3.9"]
 INTERACTION = ["statsmodels>=0.14.5,<1"]
 
 setup(
     name="crisp-jax",
-    version=runpy.run_path(str(HERE / "crisp_jax" / "__init__.py"))["__version__"],
+    version=VERSION,
     description="Cultural reward modelling and GRPO in JAX, from one CPU to a TPU pod",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -28,6 +29,7 @@ setup(
     packages=[*find_packages(include=["crisp_jax*", "data_gen*"]), "crisp_configs"],
     package_dir={"crisp_configs": "configs"},
     package_data={
+        "": ["py.typed", "*.pyi"],
         "crisp_configs": ["*/*.py"],
         "crisp_jax": ["**/*.jinja", "**/*.json", "**/*.css", "**/*.csv"],
         "data_gen": ["**/*.jinja", "**/*.json", "starter/*"],
@@ -47,6 +49,7 @@ setup(
         "jax>=0.10.2,<0.11",
         "jaxtyping>=0.3,<0.4",
         "jinja2>=3.1.6,<4",  # Chat templates could leave the sandbox of earlier ones.
+        "lazy-loader>=0.4,<1",
         "matplotlib>=3.9,<4",
         "ml-collections>=1.1,<2",
         "numpy>=2,<3",

@@ -7,26 +7,6 @@ and `position` turn scores into `results`, and `report` draws those. Nothing her
 The names in `__all__` are public. Each loads on first use, so that reading a config stays fast.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from crisp_jax.evals.report.page import write_report as write_report
-    from crisp_jax.evals.runner import evaluate as evaluate
-
-_HOMES = {
-    "evaluate": "runner",
-    "write_report": "report.page",
-    "Session": "session",
-    **dict.fromkeys(("Evaluation", "Unavailable", "register"), "registry"),
-    **dict.fromkeys(("Item", "compare"), "comparison"),
-    **dict.fromkeys(("Result", "Estimate", "Table", "Chart", "Series", "Network"), "results"),
-    **dict.fromkeys(("Transcripts", "Transcript", "Turn"), "results"),
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
