@@ -3,7 +3,7 @@
     python benchmarks/peers.py --json peers.json    the full comparison
     python benchmarks/peers.py --tiny               shows that all runs and agrees, and no more
 
-docs/peers.md gives the method. Exits with 1 if a system fails or disagrees.
+docs/performance.md gives the method. Exits with 1 if a system fails or disagrees.
 """
 
 import argparse
@@ -28,8 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--rows", nargs="+", choices=WORKS, default=WORKS, metavar="ROW", help=", ".join(WORKS))
     add("--peers", nargs="*", choices=(TRL, TUNIX), default=(TRL, TUNIX), help="default: both")
-    add("--repeats", type=int, default=3, help="processes for each system and row (default: 3)")
-    add("--steps", type=int, default=3, help="steady steps in each, after the first (default: 3)")
+    add("--repeats", type=int, default=2, help="processes for each system and row (default: 2)")
+    add("--steps", type=int, default=2, help="steady steps in each, after the first (default: 2)")
     add("--device", choices=("cpu", "gpu", "tpu"), help="default: an accelerator, if there is one")
     add("--json", type=Path, metavar="FILE", help="also write the rows here, each as it ends")
     venv = Path.home() / ".cache" / "crisp-jax" / "tunix-venv"

@@ -13,7 +13,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def get_config() -> ConfigDict:
     config = default_config()
     config.stages = ("rm", "ngs", "sft", "calibrate", "grpo", "eval")
-    config.data.buckets = 1
     config.checkpoint.every = 10
     for trainer in (config.rm, config.ngs, config.sft, config.grpo):
         trainer.update(train_layers=4, eval_every=0)
