@@ -73,7 +73,7 @@ def default_config() -> ConfigDict:
         "runtime": {
             "dtype": "auto",  # float32 (auto on CPU) or bfloat16 (auto elsewhere).
             "attention": "auto",  # plain (auto on CPU), splash (TPU) or fused (GPU).
-            "remat": "auto",  # none (auto on CPU), cheap, or full (auto elsewhere).
+            "remat": "auto",  # Products redone: none (auto on CPU), cheap or full (elsewhere).
             "logit_chunk": 512,  # The most tokens on a device whose logits exist at once.
             "compilation_cache": "auto",  # A folder or bucket; auto is ~/.cache; "" is none.
         },

@@ -59,8 +59,8 @@ class Runtime:
             platform: "cpu", "tpu" or "gpu", for a mesh that has only a shape.
             dtype: of activations and frozen weights: "float32" or "bfloat16".
             attention: "plain", "splash" (TPU) or "fused" (GPU).
-            remat: what the backward pass recomputes: "none", "cheap" (all but the products
-                with weights) or "full".
+            remat: what the backward pass recomputes: "none" (no matrix product), "cheap"
+                (attention's products) or "full" (every product).
             logit_chunk: the most tokens on one device whose logits exist at once.
             sampling_tensor: the tensor degree while decoding; 0 keeps the mesh's.
         """
