@@ -51,7 +51,8 @@ def small_machine(runtime):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("socket.getaddrinfo", lookup)
-        patch.setattr("crisp_jax.run.make_runtime", lambda config: runtime)
+        for module in ("sweep", "run"):  # In this order, since sweep imports run's.
+            patch.setattr(f"crisp_jax.{module}.make_runtime", lambda config: runtime)
         yield
 
 
