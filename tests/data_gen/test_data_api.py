@@ -21,6 +21,7 @@ def test_a_dataset_can_be_made_where_an_event_loop_is_running(tmp_path):
     assert asyncio.run(notebook()).counts["norms"] == 12
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_in_a_notebook_cancels_the_work_and_waits_for_it():
     events = []
 
@@ -39,15 +40,11 @@ def test_ctrl_c_in_a_notebook_cancels_the_work_and_waits_for_it():
         with pytest.raises(KeyboardInterrupt):
             work()
 
-    before, loop = (
-        signal.signal(signal.SIGINT, signal.default_int_handler),
-        asyncio.new_event_loop(),
-    )
+    loop = asyncio.new_event_loop()
     try:
         loop.run_until_complete(notebook())
     finally:
         loop.close()
-        signal.signal(signal.SIGINT, before)
     assert events == ["cleaned up"]
 
 

@@ -162,6 +162,7 @@ assert not {"jax", "crisp_jax", "openai", "tensorflow_datasets"} & set(sys.modul
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("interruptible")
 def test_faults_and_kills_change_no_file_and_repeat_no_stored_call(argv, server, tmp_path):
     _, clean = build_dataset(tmp_path / "clean", norms=10, overrides=["scenarios.chronotopes=1"])
     write_records(tmp_path / "made-up.jsonl", made_up_norms(10))
