@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import data_gen
 from data_gen.errors import InputError
+from data_gen.terminal import escape_unprintable
 
 
 class _Task(NamedTuple):
@@ -83,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command. Returns 0, or 2 after a message about a mistake, or 130 after Ctrl-C."""
+    escape_unprintable()
     argv = sys.argv[1:] if argv is None else argv
     parser = _parser()
     if not argv or {"-h", "--help"} & set(argv):

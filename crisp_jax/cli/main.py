@@ -12,6 +12,7 @@ import crisp_jax
 from crisp_configs import split_overrides
 from crisp_jax.cli import evaluate, models, plan, sweep, train
 from data_gen.errors import InputError
+from data_gen.terminal import escape_unprintable
 
 CRASH, USER_MISTAKE, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 
@@ -31,6 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    escape_unprintable()
     parser = make_parser()
     overrides, rest = split_overrides(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(rest, argparse.Namespace(overrides=overrides))
