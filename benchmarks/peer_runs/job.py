@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
+import math
 import resource
 import sys
 import time
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ class Job:
     steps: int  # With the first.
     device: str
     tiny: bool
+    dtype: str = "float32"  # Of our products. The peers always compute in float32.
+    llama_server: str = ""  # The path of llama.cpp's program.
+    slots: int = 0  # For the peers that refill, in place of their own numbers.
 
     @property
     def learning_rate(self) -> float:
@@ -49,20 +53,35 @@ class Record:
     def __init__(self) -> None:
         self.seconds: list[float] = []
         self.values: dict[str, list[Any]] = {}
+        self.compile_seconds: list[float] = []  # The part of each step that a peer may deduct.
         self.start()
 
     def start(self) -> None:
+        self._compiling: list[tuple[float, float]] = []
         self._last = time.perf_counter()
+
+    def compiled(self, start: float, end: float) -> None:
+        """Notes a span of this step that went on compilation. Spans may overlap."""
+        self._compiling.append((start, end))
 
     def end_step(self) -> None:
         """Call it once the device has finished. The next step starts at once."""
-        now = time.perf_counter()
-        self.seconds.append(now - self._last)
-        self._last = now
+        self.seconds.append(time.perf_counter() - self._last)
+        self.compile_seconds.append(covered(self._compiling))
+        self.start()
 
     def add(self, **values: Any) -> None:
         for name, value in values.items():
             self.values.setdefault(name, []).append(value)
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of their union."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def serve(
@@ -71,13 +90,18 @@ def serve(
     """The main function of a system's module: `python -m MODULE JOB_JSON RESULT_FILE`."""
     job, record = Job.from_json(sys.argv[1]), Record()
     runs[job.work.kind](job, record)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = {
         "seconds": record.seconds,
+        "compile_seconds": record.compile_seconds,
         "values": record.values,
-        "peak_bytes": resident * (1 if sys.platform == "darwin" else 1024),
+        "peak_bytes": peak_resident(resource.RUSAGE_SELF),
     }
     Path(sys.argv[2]).write_text(json.dumps(result | describe(job)))
+
+
+def peak_resident(who: int) -> int:
+    """In bytes, of this process or of its largest child that has ended."""
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def matmul_peak(multiply: Callable[[], object], size: int) -> float:

@@ -1,6 +1,8 @@
-"""TRL's side: its two trainers, and transformers for scoring and sampling."""
+"""TRL's side: its two trainers, and transformers for scoring and for sampling in a padded batch."""
 
+import itertools
 import tempfile
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +12,10 @@ import trl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from .job import Job, Record, matmul_peak, serve
-from .work import END_ID, KL_WEIGHT, MAX_GRAD_NORM, NGS_WEIGHT, PAD_ID, with_prompt
+from .work import END_ID, KL_WEIGHT, MAX_GRAD_NORM, NGS_WEIGHT, PAD_ID, answer, rationale
+
+# From a model, prompts and the length at which each response ends, to the responses' token ids.
+Sampler = Callable[[Any, list[list[int]], list[int]], list[list[int]]]
 
 
 def device_of(job: Job) -> str:
@@ -27,7 +32,10 @@ def load(job: Job, role: str) -> Any:
     model = getattr(transformers, f"LlamaFor{task}").from_pretrained(
         job.model(role), dtype=torch.float32, attn_implementation="sdpa"
     )
-    return model.to(device_of(job))
+    model.to(device_of(job))
+    with torch.no_grad():  # Starts torch's threads, and reads the weights from their file.
+        model(torch.full((1, 2), END_ID, device=model.device))
+    return model
 
 
 def number_tokenizer(vocab_size: int) -> Any:
@@ -40,8 +48,34 @@ def number_tokenizer(vocab_size: int) -> Any:
 
 
 @torch.inference_mode()
-def classify(model: Any, ids: Any) -> Any:
-    return model(torch.tensor(ids, device=model.device), use_cache=False).logits
+def classify(model: Any, sequences: Sequence[list[int]]) -> Any:
+    """Each sequence's logits. Only neighbours of one length share a batch, so none is padded."""
+    batches = (list(batch) for _, batch in itertools.groupby(sequences, len))
+    return torch.cat(
+        [model(torch.tensor(ids, device=model.device), use_cache=False).logits for ids in batches]
+    )
+
+
+@torch.no_grad()
+def sample_padded(model: Any, prompts: list[list[int]], lengths: list[int]) -> list[list[int]]:
+    """`generate`, on prompts of one length. Every row is computed until the last has ended."""
+    ids = torch.tensor(prompts, device=model.device)
+    last = ids.shape[1] + torch.tensor(lengths, device=model.device) - 1
+
+    def end_on_time(so_far: Any, logits: Any) -> Any:
+        logits[:, END_ID] = torch.where(last == so_far.shape[1], 1e9, -torch.inf)
+        return logits
+
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=max(lengths),
+        use_cache=True,
+        logits_processor=[end_on_time],
+    )
+    return [row[: row.index(END_ID) + 1] for row in output[:, ids.shape[1] :].tolist()]
 
 
 def training_options(job: Job, output: str) -> dict[str, Any]:
@@ -87,59 +121,96 @@ def dataset(rows: list[dict[str, Any]]) -> Any:
 
 
 def bradley_terry(job: Job, record: Record) -> None:
-    ids = with_prompt(*job.work.batch(job.shape.vocab_size)).tolist()
-    rows = [{"chosen_ids": ids[i], "rejected_ids": ids[j]} for i, j in job.work.pairs]
+    work, model = job.work, load(job, "rm")
+    ids = [prompt + response for prompt, response in work.sequences(job.shape.vocab_size)]
+    rows = [
+        {"chosen_ids": ids[first + better], "rejected_ids": ids[first + worse]}
+        for first in range(0, len(ids), work.G)
+        for better, worse in work.pairs
+    ]
+    # The trainer can't pack. A pair on its own is padded least.
+    micro_batch = 1 if work.uneven else len(rows)
     with tempfile.TemporaryDirectory() as output:
         config = trl.RewardConfig(
-            per_device_train_batch_size=len(rows), max_length=None, **training_options(job, output)
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=len(rows) // micro_batch,
+            max_length=None,
+            **training_options(job, output),
         )
+        tokenizer = number_tokenizer(job.shape.vocab_size)
         trainer = trl.RewardTrainer(
-            load(job, "rm"),
-            config,
-            train_dataset=dataset(rows),
-            processing_class=number_tokenizer(job.shape.vocab_size),
+            model, config, train_dataset=dataset(rows), processing_class=tokenizer
         )
         train(trainer, job, record)
 
 
-def grpo(job: Job, record: Record) -> None:
+def grpo(
+    job: Job,
+    record: Record,
+    *,
+    sample: Sampler = sample_padded,
+    groups_at_once: int = 1,
+    trainer_class: Any = trl.GRPOTrainer,
+) -> None:
+    """By default TRL samples and scores one group at a time, so that no prompt is padded."""
     work, tokenizer = job.work, number_tokenizer(job.shape.vocab_size)
-    prompt, fixed = work.batch(job.shape.vocab_size)
+    groups = {
+        tuple(prompt.tolist()): [response.tolist() for response in responses]
+        for prompt, responses in work.groups(job.shape.vocab_size)
+    }
+    tokens_at_once = sum(sum(lengths) for _, lengths in work.lengths) * groups_at_once / work.B
     policy, rm, ngs = (load(job, role) for role in ("policy", "rm", "ngs"))
     policy.config.name_or_path = job.model("reference")  # TRL loads its reference from this name.
+    sampled: list[int] = []
+    rewards: list[float] = []
 
-    class Trainer(trl.GRPOTrainer):
-        def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            sampled, *rest = super()._generate_single_turn(*args, **kwargs)
-            record.add(sampled=sum(map(len, sampled)))
-            return fixed.tolist(), *rest
+    class Trainer(trainer_class):
+        def _generate_single_turn(self, prompts: list[list[int]], *_: Any) -> tuple[Any, ...]:
+            fixed = [ids for prompt in prompts[:: work.G] for ids in groups[tuple(prompt)]]
+            sampled.extend(map(len, sample(policy.eval(), prompts, list(map(len, fixed)))))
+            policy.train()
+            return fixed, None, None
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        scores = classify(rm, with_prompt(prompt, [ids[work.answer] for ids in completion_ids]))
-        logits = classify(ngs, with_prompt(prompt, [ids[work.rationale] for ids in completion_ids]))
-        rewards = (scores[:, 0].sigmoid() + NGS_WEIGHT * logits.softmax(-1)[:, 1]).tolist()
-        record.add(rewards=rewards)
+        def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+            # TRL would weigh the step's groups equally, and the others weigh its tokens equally.
+            batch = super()._generate_and_score_completions(inputs)
+            return batch | {"num_items_in_batch": torch.tensor(tokens_at_once).to(policy.device)}
+
+    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        rows = list(zip(map(tokenizer.encode, prompts), completion_ids, strict=True))
+        scores = classify(rm, [[*prompt, *answer(ids)] for prompt, ids in rows])
+        logits = classify(ngs, [[*prompt, *rationale(ids)] for prompt, ids in rows])
+        mixed = (scores[:, 0].sigmoid() + NGS_WEIGHT * logits.softmax(-1)[:, 1]).tolist()
+        rewards.extend(mixed)
         # TRL adds 1e-4 to a group's standard deviation, and the others 1e-6. This evens that out.
-        return [100 * value for value in rewards]
+        return [100 * value for value in mixed]
 
+    # The update trims each micro-batch to its longest response, so a single row has no padding.
+    micro_batch = 1 if work.uneven else work.G
     with tempfile.TemporaryDirectory() as output:
         config = trl.GRPOConfig(
-            per_device_train_batch_size=work.G,
+            per_device_train_batch_size=micro_batch,
+            steps_per_generation=groups_at_once * work.G // micro_batch,
+            gradient_accumulation_steps=work.B * work.G // micro_batch,
             num_generations=work.G,
             max_completion_length=work.R,
-            generation_kwargs={"min_new_tokens": work.R},
+            shuffle_dataset=False,
             beta=KL_WEIGHT,
             loss_type="dapo",
             use_bias_correction_kl=False,  # It changes the KL term's gradient, not its cost.
             **training_options(job, output),
         )
-        text = " ".join(tokenizer.convert_ids_to_tokens(prompt.tolist()))
-        rows = dataset([{"prompt": text}] * job.steps)
+        texts = [" ".join(tokenizer.convert_ids_to_tokens(list(prompt))) for prompt in groups]
+        rows = dataset([{"prompt": text} for text in texts] * job.steps)
         train(Trainer(policy, reward, config, rows, processing_class=tokenizer), job, record)
+    for start in range(0, len(rewards), work.B * work.G):
+        step = slice(start, start + work.B * work.G)
+        record.add(sampled=sum(sampled[step]), rewards=rewards[step])
 
 
 def scoring(job: Job, record: Record) -> None:
-    model, ids = load(job, "rm"), with_prompt(*job.work.batch(job.shape.vocab_size))
+    model = load(job, "rm")
+    ids = [prompt + response for prompt, response in job.work.sequences(job.shape.vocab_size)]
     record.start()
     for _ in range(job.steps):
         record.add(scores=classify(model, ids)[:, 0].tolist())
@@ -147,21 +218,19 @@ def scoring(job: Job, record: Record) -> None:
 
 
 @torch.inference_mode()
-def sampling(job: Job, record: Record) -> None:
-    model, (prompt, _) = load(job, "policy"), job.work.batch(job.shape.vocab_size)
-    ids = torch.tensor(prompt[None], dtype=torch.long, device=model.device)
+def sampling(
+    job: Job, record: Record, *, sample: Sampler = sample_padded, groups_at_once: int = 1
+) -> None:
+    """By default one group at a time, so that a long response holds up only its own."""
+    model, sequences = load(job, "policy"), job.work.sequences(job.shape.vocab_size)
+    prompts, lengths = [ids for ids, _ in sequences], [len(ids) for _, ids in sequences]
+    size = groups_at_once * job.work.G
     record.start()
     for _ in range(job.steps):
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=True,
-            top_k=0,
-            num_return_sequences=job.work.G,
-            min_new_tokens=job.work.R,
-            max_new_tokens=job.work.R,
-        )
-        record.add(sampled=output[:, len(prompt) :].cpu().numel())
+        sampled = []
+        for start in range(0, len(prompts), size):
+            sampled += sample(model, prompts[start : start + size], lengths[start : start + size])
+        record.add(sampled=sum(map(len, sampled)))
         record.end_step()
 
 

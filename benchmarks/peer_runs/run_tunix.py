@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import tunix
@@ -15,12 +18,13 @@ from safetensors import safe_open
 from tunix.models.llama3 import model as llama
 from tunix.models.llama3.params import create_model_from_safe_tensors
 from tunix.rl.common import process_ids
+from tunix.rl.utils import get_batch_slice
 
 from . import xla
 from .job import Job, Record, serve
-from .work import END_ID, KL_WEIGHT, MAX_GRAD_NORM, NGS_WEIGHT, PAD_ID, with_prompt
+from .work import END_ID, KL_WEIGHT, MAX_GRAD_NORM, NGS_WEIGHT, PAD_ID, answer, rationale
 
-_NEVER = [-1]  # An end token that can't be sampled.
+SCORER_STRIDE = 64  # Uneven rows are padded to a multiple of this, since each length is compiled.
 
 
 class NumberTokenizer:
@@ -40,6 +44,36 @@ class NumberTokenizer:
 
     def pad_id(self) -> int:
         return PAD_ID
+
+
+class TimedSampler(tunix.Sampler):
+    """Draws the end token as each row reaches its length. Lengths are data, so none recompiles."""
+
+    lengths: Sequence[int]
+
+    def init_sample_state(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().init_sample_state(*args, **kwargs)
+        last = state.num_input_tokens + np.array(self.lengths) - 1
+        marked = state.token_buffer.at[np.arange(len(last)), last].set(END_ID)
+        return dataclasses.replace(state, token_buffer=marked)
+
+    def _sample(self, logits: jax.Array, sampler_state: Any, **kwargs: Any) -> Any:
+        due = sampler_state.token_buffer[:, sampler_state.decoding_step + 1] == END_ID
+        logits = logits[:, -1:].at[:, 0, END_ID].set(jnp.where(due, 1e9, -jnp.inf))
+        return super()._sample(logits=logits, sampler_state=sampler_state, **kwargs)
+
+
+def count_sampled(output: Any) -> int:
+    """Tunix leaves the end token out of what it returns."""
+    return sum(len(tokens) + 1 for tokens in output.tokens)
+
+
+def deduct_compilation(record: Record) -> None:
+    def note(event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            record.compiled(start_time, end_time)
+
+    jax.monitoring.register_event_time_span_listener(note)
 
 
 def one_device() -> jax.sharding.Mesh:
@@ -63,7 +97,7 @@ def load(job: Job, role: str) -> Any:
     return create_model_from_safe_tensors(job.model(role), config, one_device(), "float32")
 
 
-def load_scorer(job: Job, role: str) -> Any:
+def load_scorer(job: Job, role: str) -> Callable[[list[list[int]]], np.ndarray]:
     """A function from ids to logits. The head replaces `lm_head`, as in Tunix's own critic."""
     model = load(job, role)
     with safe_open(Path(job.model(role), "model.safetensors"), "numpy") as file:
@@ -78,35 +112,77 @@ def load_scorer(job: Job, role: str) -> Any:
         _, positions, mask, _ = process_ids(ids, ids[:, :0], PAD_ID, END_ID)
         return nnx.merge(graph, state)(ids, positions, None, mask)[0][:, -1]
 
-    return functools.partial(classify, jax.block_until_ready(state))
+    def score(sequences: list[list[int]]) -> np.ndarray:
+        """Only neighbours of one length share a batch."""
+        logits = []
+        for length, batch in itertools.groupby(sequences, len):
+            padding = [PAD_ID] * (-length % SCORER_STRIDE if job.work.uneven else 0)
+            logits.append(classify(state, np.array([padding + ids for ids in batch], np.int32)))
+        return np.concatenate(logits)
+
+    jax.block_until_ready(state)
+    return score
+
+
+def optimiser(job: Job, micro_batches: int, scale: float) -> Any:
+    """Adam on the micro-batches' scaled mean gradient, whose norm it keeps in its state."""
+    adam = optax.chain(
+        optax.scale(scale),
+        optax.snapshot("grad_norm", optax.tree.norm),
+        optax.clip_by_global_norm(MAX_GRAD_NORM),
+        optax.adam(job.learning_rate),
+    )
+    return optax.MultiSteps(adam, micro_batches) if micro_batches > 1 else adam
 
 
 def grpo(job: Job, record: Record) -> None:
+    """Tunix samples one group at a time, and pads each row to P + R for the other passes."""
     work, tokenizer = job.work, NumberTokenizer()
-    prompt, fixed = work.batch(job.shape.vocab_size)
+    groups = {tokenizer.decode(ids): fixed for ids, fixed in work.groups(job.shape.vocab_size)}
     rm, ngs = load_scorer(job, "rm"), load_scorer(job, "ngs")
+    # Its own least micro-batch is a group, whose activations don't fit at the uneven rows' limit.
+    micro_batch = 1 if work.uneven else work.B * work.G
+    micro_batches = work.B * work.G // micro_batch
+    # Tunix sums each row's tokens and averages the rows. This makes that a mean over all tokens.
+    scale = work.B * work.G / sum(sum(lengths) for _, lengths in work.lengths)
 
     class Cluster(tunix.RLCluster):
-        def generate(self, *args: Any, **kwargs: Any) -> Any:
-            output = super().generate(*args, **kwargs)
-            record.add(sampled=sum(map(len, output.tokens)))
-            text = [tokenizer.decode(ids) for ids in fixed]
-            return dataclasses.replace(output, text=text, tokens=list(fixed))
+        def generate(self, prompts: list[str], **kwargs: Any) -> Any:
+            fixed, outputs = [], []
+            for prompt in prompts[:: work.G]:
+                fixed += groups[prompt]
+                sampler.lengths = list(map(len, groups[prompt]))
+                outputs.append(super().generate([prompt] * work.G, **kwargs))
+            record.add(sampled=sum(map(count_sampled, outputs)))
+            return dataclasses.replace(
+                outputs[0],
+                text=list(map(tokenizer.decode, fixed)),
+                tokens=fixed,
+                left_padded_prompt_tokens=np.concatenate(
+                    [output.left_padded_prompt_tokens for output in outputs]
+                ),
+            )
 
-        def update_actor(self, *args: Any, **kwargs: Any) -> None:
-            super().update_actor(*args, **kwargs)
+        def update_actor(self, examples: list[Any], *args: Any) -> None:
+            (whole,) = examples
+            starts = range(0, work.B * work.G, micro_batch)
+            parts = [get_batch_slice(whole, slice(i, i + micro_batch)) for i in starts]
+            super().update_actor(parts, *args)
             jax.block_until_ready(nnx.state(self.actor_trainer.model))
             record.end_step()
+            state = nnx.pure(self.actor_trainer.optimizer.opt_state)
+            record.add(grad_norm=float(optax.tree.get(state, "grad_norm")))
+            record.start()
 
-    def reward(completions: list[str], **_: Any) -> list[float]:
-        ids = np.array([tokenizer.encode(text) for text in completions], np.int32)
-        scores = rm(with_prompt(prompt, ids[:, work.answer]))
-        logits = ngs(with_prompt(prompt, ids[:, work.rationale]))
+    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        texts = zip(prompts, completions, strict=True)
+        rows = [(tokenizer.encode(prompt), tokenizer.encode(text)) for prompt, text in texts]
+        scores = rm([[*prompt, *answer(ids)] for prompt, ids in rows])
+        logits = ngs([[*prompt, *rationale(ids)] for prompt, ids in rows])
         rewards = jax.nn.sigmoid(scores[:, 0]) + NGS_WEIGHT * jax.nn.softmax(logits)[:, 1]
         record.add(rewards=rewards.tolist())
         return rewards.tolist()
 
-    optimiser = optax.chain(optax.clip_by_global_norm(MAX_GRAD_NORM), optax.adam(job.learning_rate))
     roles = tunix.Role.ACTOR, tunix.Role.REFERENCE, tunix.Role.ROLLOUT
     cluster = Cluster(
         actor=load(job, "policy"),
@@ -115,17 +191,23 @@ def grpo(job: Job, record: Record) -> None:
         cluster_config=tunix.ClusterConfig(
             role_to_mesh=dict.fromkeys(roles, one_device()),
             training_config=tunix.RLTrainingConfig(
-                actor_optimizer=optimiser, max_steps=job.steps, eval_every_n_steps=job.steps + 1
+                actor_optimizer=optimiser(job, micro_batches, scale),
+                max_steps=job.steps * micro_batches,
+                eval_every_n_steps=job.steps * micro_batches + 1,
+                compute_logps_micro_batch_size=1,
             ),
             rollout_config=tunix.RolloutConfig(
                 max_prompt_length=work.P,
                 max_tokens_to_generate=work.R,
                 kv_cache_size=work.P + work.R,
                 temperature=1.0,
-                eos_tokens=_NEVER,
+                eos_tokens=[END_ID],
             ),
         ),
     )
+    stock = cluster.rollout._sampler
+    sampler = TimedSampler(cluster.actor_trainer.model, tokenizer, stock.cache_config)
+    cluster.rollout._sampler = sampler
     if work.memory:  # Set after the sampler is built, whose decoding loop fails under remat.
         for layer in cluster.actor_trainer.model.layers:
             layer.config = dataclasses.replace(layer.config, remat_config=llama.RematConfig.DECODER)
@@ -133,35 +215,41 @@ def grpo(job: Job, record: Record) -> None:
         num_generations=work.G,
         beta=KL_WEIGHT,
         kl_loss_mode="low_var_kl",
-        loss_agg_mode="token-mean",
+        loss_agg_mode="seq-mean-token-sum",
     )
     learner = tunix.GRPOLearner(cluster, config, reward)
+    deduct_compilation(record)
     record.start()
-    learner.train([{"prompts": np.array([tokenizer.decode(prompt)])}] * job.steps)
-    logger = cluster.actor_trainer.metrics_logger
-    for name in ("loss", "grad_norm"):
-        record.values[name] = logger.get_metric_history("actor", name, "train").tolist()
+    learner.train([{"prompts": np.array(list(groups))}] * job.steps)
+    losses = cluster.actor_trainer.metrics_logger.get_metric_history("actor", "loss", "train")
+    record.values["loss"] = (scale * losses.reshape(job.steps, -1).mean(1)).tolist()
 
 
 def scoring(job: Job, record: Record) -> None:
-    rm, ids = load_scorer(job, "rm"), with_prompt(*job.work.batch(job.shape.vocab_size))
+    rm = load_scorer(job, "rm")
+    ids = [prompt + response for prompt, response in job.work.sequences(job.shape.vocab_size)]
+    deduct_compilation(record)
     record.start()
     for _ in range(job.steps):
-        record.add(scores=np.asarray(rm(ids))[:, 0].tolist())
+        record.add(scores=rm(ids)[:, 0].tolist())
         record.end_step()
 
 
 def sampling(job: Job, record: Record) -> None:
+    """One group at a time, so that a long response holds up only its own."""
     work, shape, tokenizer = job.work, job.shape, NumberTokenizer()
     cache = tunix.CacheConfig(work.P + work.R, shape.layers, shape.kv_heads, shape.head_size)
-    sampler = tunix.Sampler(load(job, "policy"), tokenizer, cache)
-    prompts = [tokenizer.decode(work.batch(shape.vocab_size)[0])] * work.G
+    sampler = TimedSampler(load(job, "policy"), tokenizer, cache)
+    groups = work.groups(shape.vocab_size)
+    deduct_compilation(record)
     record.start()
     for step in range(job.steps):
-        output = sampler(
-            prompts, work.R, work.P, temperature=1.0, top_p=1.0, eos_tokens=_NEVER, seed=step
-        )
-        record.add(sampled=sum(map(len, output.tokens)))
+        sampled = 0
+        for prompt, fixed in groups:
+            prompts, sampler.lengths = [tokenizer.decode(prompt)] * work.G, list(map(len, fixed))
+            output = sampler(prompts, work.R, work.P, temperature=1.0, top_p=1.0, seed=step)
+            sampled += count_sampled(output)
+        record.add(sampled=sampled)
         record.end_step()
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-OURS, TRL, TUNIX = SYSTEMS = ("ours", "trl", "tunix")
+OURS = "ours"
+TRL, TRL_PAGED, TUNIX, LLAMA = PEERS = ("trl", "trl_paged", "tunix", "llama")
 PAD_ID, END_ID, MARKER_ID, FIRST_WORD_ID = range(4)
 KL_WEIGHT, NGS_WEIGHT, MAX_GRAD_NORM = 0.04, 0.1, 1.0
 SHORTEST = 5  # Room for a rationale, the marker, an answer and the end token.

@@ -14,7 +14,7 @@ def describe(job: Job, package: str) -> dict[str, Any]:
     memory = (
         {} if job.device == "cpu" else {"peak_bytes": device.memory_stats()["peak_bytes_in_use"]}
     )
-    x = jnp.full((job.matmul_size, job.matmul_size), 0.5)
+    x = jnp.full((job.matmul_size, job.matmul_size), 0.5, job.dtype)
     return memory | {
         "device": device.platform,
         "versions": {name: version(name) for name in (package, "jax")},
