@@ -1,6 +1,8 @@
-"""Times crisp-jax, TRL and Tunix on the same work, and checks that they compute the same.
+"""Times crisp-jax, TRL, Tunix and llama.cpp on the same work, and checks that they agree.
 
     python benchmarks/peers.py --json peers.json    the full comparison
+    python benchmarks/peers.py --steps 0            the same, from a single step of each peer
+    python benchmarks/peers.py --quick              ours alone, on the uneven rows: no ratio
     python benchmarks/peers.py --tiny               shows that all runs and agrees, and no more
 
 docs/performance.md gives the method. Exits with 1 if a system fails or disagrees.
@@ -10,57 +12,92 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from peer_runs import processes
-from peer_runs.compare import compare, report, turns
+from peer_runs.compare import compare, turns
 from peer_runs.job import Job
-from peer_runs.work import OURS, TINY, TRL, TUNIX, WORKS, Shape
+from peer_runs.report import report
+from peer_runs.targets import peers_of
+from peer_runs.work import LLAMA, OURS, PEERS, TINY, TRL, TRL_PAGED, TUNIX, WORKS, Shape
+
+CACHE = Path.home() / ".cache" / "crisp-jax"
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--rows", nargs="+", choices=WORKS, default=WORKS, metavar="ROW", help=", ".join(WORKS))
-    add("--peers", nargs="*", choices=(TRL, TUNIX), default=(TRL, TUNIX), help="default: both")
-    add("--repeats", type=int, default=2, help="processes for each system and row (default: 2)")
-    add("--steps", type=int, default=2, help="steady steps in each, after the first (default: 2)")
+    add("--rows", nargs="+", choices=WORKS, metavar="ROW", help=", ".join(WORKS))
+    who = parser.add_mutually_exclusive_group().add_argument
+    who("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
+    who("--quick", action="store_true", help="no peers, the uneven rows, and one steady step")
+    add("--repeats", type=int, help="processes for each system and row (default: 2)")
+    add(
+        "--steps",
+        type=int,
+        help="steady steps in each, after the first (default: 2). With 0, a peer's first step "
+        "counts, less its compilation, and ours still takes a steady one",
+    )
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of our products")
     add("--device", choices=("cpu", "gpu", "tpu"), help="default: an accelerator, if there is one")
     add("--json", type=Path, metavar="FILE", help="also write the rows here, each as it ends")
-    venv = Path.home() / ".cache" / "crisp-jax" / "tunix-venv"
+    add("--slots", type=int, default=0, help="for trl_paged and llama (default: 8 and 16)")
+    venv, server = CACHE / "tunix-venv", CACHE / "llama.cpp" / "bin" / "llama-server"
     add("--tunix-venv", type=Path, default=venv, metavar="DIR", help="made if it is missing")
+    add("--llama-server", default=str(server), metavar="FILE", help="default: conda-forge's")
     size = parser.add_mutually_exclusive_group().add_argument
     size("--layers", type=int, default=Shape().layers, help="use only the model's first layers")
     size("--tiny", action="store_true", help="a tiny random model, and a tenth of the lengths")
-    args = parser.parse_args()
+    return parser
 
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser()
+    args = parser.parse_args()
     args.device = args.device or processes.find_device()
-    args.peers = [peer for peer in args.peers if peer != TRL or args.device != "tpu"]
-    if min(args.repeats, args.steps) < 1:
-        parser.error("--repeats and --steps must be 1 or more")
+    args.rows = args.rows or [name for name, work in WORKS.items() if work.uneven or not args.quick]
+    usual = 1 if args.quick else 2
+    args.repeats, args.steps = (usual if n is None else n for n in (args.repeats, args.steps))
+    able = {peer for name in args.rows for peer in peers_of(WORKS[name], args.device)}
+    args.peers = set() if args.quick else able & set(args.peers)
+
+    if args.repeats < 1 or min(args.steps, args.slots) < 0:
+        parser.error("--repeats must be 1 or more, and --steps and --slots 0 or more")
     if not 1 <= args.layers <= Shape().layers:
         parser.error(f"--layers must be from 1 to {Shape().layers}")
+    if args.peers and args.dtype != "float32":
+        parser.error(f"the peers compute in float32, so --dtype {args.dtype} needs --quick")
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, and {args.json} doesn't")
-    if TRL in args.peers and not importlib.util.find_spec("trl"):
-        parser.error("TRL is missing. Run `pip install -e '.[test]'`, or give --peers tunix")
+    for package, users in {"trl": {TRL, TRL_PAGED}, "gguf": {LLAMA}}.items():
+        if args.peers & users and not importlib.util.find_spec(package):
+            parser.error(f"{package} is missing. Run `pip install -e '.[test]'`, or give --peers")
+    if LLAMA in args.peers and not shutil.which(args.llama_server):
+        parser.error(
+            f"there is no program {args.llama_server}. Run .ci/llama, or give --llama-server, or "
+            "leave llama out of --peers"
+        )
     return args
 
 
 def measure(job: Job, pythons: dict[str, str], repeats: int) -> dict[str, Any]:
     """One row. A system that fails is not tried again, and the others go on."""
-    results: dict[str, list[Any]] = {name: [] for name in job.work.systems if name in pythons}
+    systems = [OURS, *(peer for peer in peers_of(job.work, job.device) if peer in pythons)]
+    results: dict[str, list[Any]] = {name: [] for name in systems}
     failures = {}
-    for system in turns(list(results), repeats):
+    for system in turns(systems, repeats):
         if system not in failures:
             print(f"{job.work.name}: {system}", file=sys.stderr, flush=True)
+            # Our first step includes compilation, which is never deducted.
+            own = dataclasses.replace(job, steps=max(job.steps, 2)) if system == OURS else job
             try:
-                results[system].append(processes.run(system, pythons[system], job))
+                results[system].append(processes.run(system, pythons[system], own))
             except processes.RunError as error:
                 failures[system] = str(error)
     return compare(job, results, failures)
@@ -70,14 +107,15 @@ def main() -> int:
     args = parse_arguments()
     works = [WORKS[name].shortened() if args.tiny else WORKS[name] for name in args.rows]
     pythons = dict.fromkeys([OURS, *args.peers], sys.executable)
-    if TUNIX in pythons and any(TUNIX in work.systems for work in works):
+    if TUNIX in pythons:
         pythons[TUNIX] = processes.tunix_python(args.tunix_venv, args.device)
+    options = {name: getattr(args, name) for name in ("dtype", "llama_server", "slots")}
     base, rows = TINY if args.tiny else Shape(layers=args.layers), []
     with tempfile.TemporaryDirectory() as models:
         for work in works:
             shape = dataclasses.replace(base, vocab_size=work.vocab_size or base.vocab_size)
             folder = Path(models) / str(shape.vocab_size)
-            job = Job(work, shape, str(folder), args.steps + 1, args.device, args.tiny)
+            job = Job(work, shape, str(folder), args.steps + 1, args.device, args.tiny, **options)
             if not folder.exists():
                 processes.write_models(job)
             rows.append(measure(job, pythons, args.repeats))

@@ -1,4 +1,4 @@
-"""From each system's runs to a row of results, and from rows to tables."""
+"""From each system's runs to a row of results."""
 
 import dataclasses
 import statistics
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from .job import Job
-from .work import OURS, TRL, TUNIX, Shape
+from .targets import peers_of, target
+from .work import OURS, TUNIX, Shape
 
-VERSION = 1
+VERSION = 2
 TOLERANCE = 1e-3
 CHECKED_STEPS = 2  # The second shows the first's update. Later ones only pile up rounding.
 _CHECKED = {
@@ -27,29 +28,51 @@ def turns(systems: Sequence[str], repeats: int) -> list[str]:
     return [systems[(r + i) % len(systems)] for r in range(repeats) for i in range(len(systems))]
 
 
-def gap(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+def gap(ours: Sequence[Any], theirs: Sequence[Any], steps: int = CHECKED_STEPS) -> float:
     """The largest relative difference over the checked steps; 1 if they can't be compared."""
-    a, b = (np.array(x[:CHECKED_STEPS], float) for x in (ours, theirs))
+    a, b = (np.array(x[: min(steps, CHECKED_STEPS)], float) for x in (ours, theirs))
     if a.shape != b.shape or not a.size or not np.isfinite([a, b]).all() or not a.any():
         return 1.0
     a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
     return float(np.max(abs(a - b).max(1) / np.maximum(abs(a).max(1), 1e-30)))
 
 
+def counted_seconds(result: Result) -> list[float]:
+    """The steps after the first, or the first if it is the only one. Less a peer's compilation."""
+    seconds = np.subtract(result["seconds"], result["compile_seconds"]).tolist()
+    return seconds[1:] or seconds
+
+
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
     """One system's figures, over all of its processes."""
-    steady = [seconds for result in results for seconds in result["seconds"][1:]]
+    counted = [seconds for result in results for seconds in counted_seconds(result)]
+    peaks = [result["matmul_flops"] for result in results if result["matmul_flops"]]
     return {
-        "median_s": statistics.median(steady),
-        "min_s": min(steady),
-        "max_s": max(steady),
-        "steady_steps": len(steady),
+        "median_s": statistics.median(counted),
+        "min_s": min(counted),
+        "max_s": max(counted),
+        "steady_steps": sum(len(result["seconds"]) - 1 for result in results),
         "first_step_s": statistics.median(result["seconds"][0] for result in results),
         "peak_bytes": statistics.median(result["peak_bytes"] for result in results),
-        "matmul_flops": max(result["matmul_flops"] for result in results),
+        "matmul_flops": max(peaks, default=None),
         "values": results[0]["values"],
         "versions": results[0]["versions"],
     }
+
+
+def gaps_to(standard: Result, results: Sequence[Result], job: Job) -> dict[str, float]:
+    """For each value that is checked, the largest gap in any process."""
+    return {
+        name: max(
+            gap(standard["values"].get(name, ()), result["values"].get(name, ()), job.steps)
+            for result in results
+        )
+        for name in _CHECKED[job.work.kind]
+    }
+
+
+def agree(gaps: Mapping[str, float]) -> bool:
+    return all(value <= (0 if name == "sampled" else TOLERANCE) for name, value in gaps.items())
 
 
 def model_name(job: Job) -> str:
@@ -62,109 +85,55 @@ def model_name(job: Job) -> str:
 def compare(
     job: Job, results: Mapping[str, Sequence[Result]], failures: Mapping[str, str]
 ) -> dict[str, Any]:
-    """A row. It has a ratio only if nothing failed, and all computed the same."""
-    work = job.work
+    """A row. A peer has a ratio only if it and ours never failed, and both computed the same."""
+    work, measure = job.work, "peak_bytes" if job.work.memory else "median_s"
+    full_size = not job.tiny and job.shape.layers == Shape().layers
     systems = {name: summarise(runs) for name, runs in results.items() if runs}
-    on_xla = [figures for name, figures in systems.items() if name != TRL]
+    on_xla = [systems[name] for name in (OURS, TUNIX) if name in systems]
     for figures in on_xla:  # One library has one peak.
         figures["matmul_flops"] = max(other["matmul_flops"] for other in on_xla)
-    peers = [name for name in systems if name != OURS] if OURS in systems else []
+
+    # Without ours, the peers are still checked against each other.
+    standard = OURS if OURS in systems else next(iter(systems), OURS)
     gaps = {
-        peer: {
-            name: max(
-                gap(results[OURS][0]["values"].get(name, ()), run["values"].get(name, ()))
-                for run in results[peer]
-            )
-            for name in _CHECKED[work.kind]
-        }
-        for peer in peers
+        name: gaps_to(systems[standard], results[name], job) for name in systems if name != standard
     }
-    agrees = all(
-        value <= (0 if name == "sampled" else TOLERANCE)
-        for found in gaps.values()
-        for name, value in found.items()
-    )
+    peers: dict[str, dict[str, Any]] = {}
+    for peer, found in gaps.items():
+        if standard == OURS and agree(found) and not {OURS, peer} & set(failures):
+            ratio, aim = systems[peer][measure] / systems[OURS][measure], target(work, peer)
+            peers[peer] = {
+                "ratio": ratio,
+                "target": aim,
+                "met": ratio >= aim if full_size else None,
+            }
+
     row: dict[str, Any] = {
         "version": VERSION,
         "work": work.name,
-        "ratio": None,
-        "target": work.target,
-        "met": None,  # Only a full-size run against every peer can say.
-        "measure": "peak_bytes" if work.memory else "median_s",
+        "ratio": None,  # Against the best peer, if every peer that was run has one.
+        "target": None,
         "best_peer": None,
-        "full_size": not job.tiny and job.shape.layers == Shape().layers,
+        "met": None,  # Every peer's target. Only a full-size run against them all can say.
+        "peers": peers,
+        "measure": measure,
+        "full_size": full_size,
         "model": model_name(job),
-        "shape": dataclasses.asdict(job.shape) | {"P": work.P, "G": work.G, "R": work.R},
+        "shape": dataclasses.asdict(job.shape) | {name: getattr(work, name) for name in "BPGR"},
+        "real_tokens": work.real_tokens,
         "device": job.device,
-        "agrees": agrees if peers else None,
+        "dtype": job.dtype,
+        "agrees": all(map(agree, gaps.values())) if gaps else None,
         "gaps": gaps,
         "failures": dict(failures),
         "share_of_peak": None,
-        "token_ratio": work.token_ratio,
-        "share_of_token_ratio": None,
         "systems": systems,
     }
     if OURS in systems and (flops := work.training_flops(job.shape)):
         row["share_of_peak"] = flops / systems[OURS]["median_s"] / systems[OURS]["matmul_flops"]
-    if peers and agrees and not failures:
-        row["best_peer"] = min(peers, key=lambda peer: systems[peer][row["measure"]])
-        ours, best = systems[OURS], systems[row["best_peer"]]
-        row["ratio"] = best[row["measure"]] / ours[row["measure"]]
-        if row["full_size"] and set(systems) == set(work.systems):
-            row["met"] = row["ratio"] >= work.target
-        if work.token_ratio:
-            # Against the peer that uses its own library's peak best, which may not be the fastest.
-            costs = {name: s["median_s"] * s["matmul_flops"] for name, s in systems.items()}
-            row["share_of_token_ratio"] = min(map(costs.__getitem__, peers)) / costs[OURS]
-            row["share_of_token_ratio"] /= work.token_ratio
+    if peers and row["agrees"] and not failures:
+        best = min(peers, key=lambda peer: peers[peer]["ratio"])
+        row |= {"best_peer": best, "ratio": peers[best]["ratio"], "target": peers[best]["target"]}
+        if full_size and set(peers) == set(peers_of(work, job.device)):
+            row["met"] = all(against["met"] for against in peers.values())
     return row
-
-
-def report(rows: Sequence[Result]) -> str:
-    """Markdown: the ratios, then each system's own figures."""
-
-    def show(value: Any, form: str) -> str:
-        return "–" if value is None else form.format(value)
-
-    ratios = [
-        (
-            row["work"],
-            show(row["ratio"], "{:.2f}×"),
-            f"{row['target']:g}×",
-            {True: "yes", False: "no", None: "–"}[row["met"]],
-            show(row["best_peer"], "{}"),
-            show(row["share_of_peak"], "{:.0%}"),
-            show(row["share_of_token_ratio"], "{:.0%}"),
-        )
-        for row in rows
-    ]
-    details = [
-        (
-            row["work"],
-            name,
-            f"{s['median_s']:.3g} ({s['min_s']:.3g}–{s['max_s']:.3g})",
-            f"{s['first_step_s']:.3g}",
-            f"{s['peak_bytes'] / 2**20:,.0f}",
-            f"{s['matmul_flops'] / 1e9:,.0f} ({'torch' if name == TRL else 'XLA'})",
-            ", ".join(f"{key} {value:.1e}" for key, value in row["gaps"].get(name, {}).items()),
-        )
-        for row in rows
-        for name in (OURS, TRL, TUNIX)
-        if (s := row["systems"].get(name))
-    ]
-    parts = [f"Model: {rows[0]['model']}. Device: one {rows[0]['device']}, in f32."]
-    if not rows[0]["full_size"]:
-        parts[0] += " This is not the full-size comparison: the targets don't apply."
-    parts.append(_table("work|ratio|target|met|best peer|of peak|of the token ratio", ratios))
-    heading = "work|system|step, s: median (range)|first step, s|peak MiB|matmul GFLOP/s"
-    parts.append(_table(f"{heading}|relative gap to ours", details))
-    for row in rows:
-        parts += [f"{row['work']}: {name} failed: {why}" for name, why in row["failures"].items()]
-        if row["agrees"] is False:
-            parts.append(f"{row['work']}: the systems disagree, so there is no ratio.")
-    return "\n\n".join(parts)
-
-
-def _table(heading: str, rows: Sequence[Sequence[str]]) -> str:
-    names = heading.split("|")
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (names, ["---"] * len(names), *rows))
