@@ -24,7 +24,7 @@ from .sweep import run_sweep as run_sweep
 from .training.bradley_terry import train_reward_model as train_reward_model
 from .training.calibrate import calibrate_reward_model as calibrate_reward_model
 from .training.dpo import train_dpo as train_dpo
-from .training.grpo.programs import RewardFunction as RewardFunction
+from .training.grpo.text import RewardFunction as RewardFunction
 from .training.grpo.trainer import train_grpo as train_grpo
 from .training.ngs import train_ngs as train_ngs
 from .training.sft import train_sft as train_sft

@@ -11,13 +11,15 @@ from crisp_jax.evals.config import eval_defaults
 
 # In the order that they run. Calibration follows the warm start, whose rollouts it may use.
 STAGES = ("rm", "ngs", "sft", "dpo", "calibrate", "grpo", "eval")
+# Keys that the first release lacked. A config or a stored stage without one has its default.
+LATER_KEYS = {"runtime": {"row_tokens": 0, "slots": 0}, "grpo": {"max_staleness": 0}}
 
 
 def _training(learning_rate: float, batch_size: int) -> dict[str, Any]:
     """The options that every trainer has."""
     return {
         "batch_size": batch_size,  # Prompts a step, each with all of its responses.
-        "micro_batch_size": 0,  # Prompts in one forward and backward pass; gradients accumulate.
+        "micro_batch_size": 0,  # Caps a round's rows at the tokens of this many longest groups.
         "steps": 0,  # The last step. 0 runs to the end of the epochs, or of GRPO's budget.
         "eval_every": 100,  # Steps between runs over the validation split.
         "eval_prompts": 0,  # The most held-out prompts in one evaluation.
@@ -57,7 +59,7 @@ def default_config() -> ConfigDict:
             "max_pairs": 8,  # Pairs a question in training.
             "validation_share": 0.1,  # Of the norms, where the records name no such split.
             "test_share": 0.1,  # Likewise.
-            "buckets": 4,  # The most batch shapes, and so compilations, of one trainer.
+            "buckets": 4,  # The most classes of like-sized examples; a step draws from one.
         },
         "planted": {
             "cultures": 4,  # Made-up cultures, up to 8.
@@ -75,6 +77,8 @@ def default_config() -> ConfigDict:
             "attention": "auto",  # plain (auto on CPU), splash (TPU) or fused (GPU).
             "remat": "auto",  # Products redone: none (auto on CPU), cheap or full (elsewhere).
             "logit_chunk": 512,  # The most tokens on a device whose logits exist at once.
+            "row_tokens": 0,  # The longest packed row. 0 takes it from the chip's nominal memory.
+            "slots": 0,  # Responses that one copy of the policy decodes at once. 0 likewise.
             "compilation_cache": "auto",  # A folder or bucket; auto is ~/.cache; "" is none.
         },
         "logging": {
@@ -139,11 +143,12 @@ def default_config() -> ConfigDict:
             "clip_low": 0.2,  # ε below a ratio of 1.
             "clip_high": 0.2,  # ε above.
             "kl_weight": 0.01,  # β. At 0 no reference model is loaded.
-            "importance_cap": 0.0,  # Weigh tokens by π_old / π_sampler, truncated at this.
+            "importance_cap": 0.0,  # Weigh tokens by π_old / π_sampler up to this; carry-over: 2.
+            "max_staleness": 0,  # Steps for which a group may be carried over, unfinished.
             "minibatch_size": 0,  # Prompts an optimiser update.
             "updates_per_rollout": 1,  # Passes over each rollout.
-            "rollout_micro_batch_size": 0,  # Prompts decoded at once.
-            "score_micro_batch_size": 0,  # Prompts scored at once.
+            "rollout_micro_batch_size": 0,  # Caps the slots at the responses of this many prompts.
+            "score_micro_batch_size": 0,  # As micro_batch_size, for the scorers' rows.
             "reward_path": "auto",  # auto keeps ids on the device if it can; host retokenises.
         },
     }

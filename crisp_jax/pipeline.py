@@ -14,12 +14,12 @@ from crisp_jax.run import Run
 from crisp_jax.training.bradley_terry import train_reward_model
 from crisp_jax.training.calibrate import calibrate_reward_model
 from crisp_jax.training.dpo import train_dpo
-from crisp_jax.training.grpo.programs import RewardFunction
-from crisp_jax.training.grpo.trainer import check_grounding, check_grpo_batches, train_grpo
+from crisp_jax.training.grpo.engine import check_minibatches
+from crisp_jax.training.grpo.text import RewardFunction
+from crisp_jax.training.grpo.trainer import check_grounding, train_grpo
 from crisp_jax.training.ngs import train_ngs
 from crisp_jax.training.sft import train_sft
 from crisp_jax.training.stage import check_settings
-from crisp_jax.training.supervised import check_batch
 
 _log = logging.getLogger(__name__)
 
@@ -57,9 +57,6 @@ def _evaluate_and_report(config: ConfigDict, workdir: epath.PathLike) -> None:
 def check_stages(run: Run) -> None:
     """Finds what a late stage would refuse, before an early one takes hours."""
     config, stages = run.config, run.config.stages
-    for name in ("rm", "ngs", "sft", "dpo"):
-        if name in stages:
-            check_batch(config[name], name, run.runtime)
     if "rm" in stages or "dpo" in stages:
         run.dataset.comparisons()
     if "ngs" in stages:
@@ -68,7 +65,7 @@ def check_stages(run: Run) -> None:
         sft = config.sft
         run.dataset.demonstrations(min_score=sft.min_score, grounded_only=sft.grounded_only)
     if "grpo" in stages:
-        check_grpo_batches(config.grpo, run.runtime)
+        check_minibatches(config.grpo)
         has_ngs = run.scorer("ngs") is not None or "ngs" in stages
         check_grounding(config, run.dataset.prompts(), has_ngs=has_ngs)
         if "rm" not in stages or config.grpo.reward_model:

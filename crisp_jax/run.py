@@ -35,7 +35,7 @@ def make_runtime(config: ConfigDict, devices: list[Any] | None = None) -> Runtim
 
 
 def runtime_options(config: ConfigDict) -> dict[str, Any]:
-    options = {key: config.runtime[key] for key in ("dtype", "attention", "remat", "logit_chunk")}
+    options = {key: value for key, value in config.runtime.items() if key != "compilation_cache"}
     return options | {"sampling_tensor": config.mesh.sampling_tensor}
 
 

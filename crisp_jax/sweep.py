@@ -27,8 +27,7 @@ from crisp_jax.parallel.hosts import check_workdir, on_leader
 from crisp_jax.pipeline import check_stages, run_pipeline
 from crisp_jax.run import Run, make_runtime
 from crisp_jax.storage import as_path, read_json, write_json
-from crisp_jax.training.grpo.trainer import check_grpo_batches
-from crisp_jax.training.supervised import check_batch
+from crisp_jax.training.grpo.engine import check_minibatches
 from crisp_jax.validation import validate_config
 from data_gen.errors import InputError
 from data_gen.records import content_id
@@ -162,12 +161,9 @@ def _check(config: ConfigDict, name: str) -> None:
     try:
         validate_config(config)
         choose_evaluations(config)
-        runtime = make_runtime(config)
-        for stage in config.stages:
-            if stage in _BEFORE_GRPO:
-                check_batch(config[stage], stage, runtime)
-            elif stage == "grpo":
-                check_grpo_batches(config.grpo, runtime)
+        make_runtime(config)
+        if "grpo" in config.stages:
+            check_minibatches(config.grpo)
     except InputError as error:
         raise InputError(f"Trial {name}: {error}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from crisp_jax.config import STAGES, default_config
+from crisp_jax.config import LATER_KEYS, STAGES, default_config
 from crisp_jax.rewards.calibration import METHODS
 from crisp_jax.sampling.format import STYLES
 from data_gen.errors import InputError, check_choice
@@ -45,6 +45,9 @@ def validate_config(config: ConfigDict) -> None:
     """Refuses a value out of range. A number with no range of its own may not be negative."""
     defaults = default_config()
     _check_keys(config, defaults, "", optional={"sweep"})
+    with config.unlocked():
+        for section, later in LATER_KEYS.items():
+            config[section].update({k: v for k, v in later.items() if k not in config[section]})
     for stage in config.stages:
         check_choice("a stage in stages", stage, STAGES)
     _check_value("seed", config.seed)

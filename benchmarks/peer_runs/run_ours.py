@@ -8,131 +8,140 @@ import jax.numpy as jnp
 import numpy as np
 
 from crisp_jax.config import default_config
-from crisp_jax.models.decoder import Tuning, split_trained
+from crisp_jax.data.examples import Example
+from crisp_jax.data.tokens import Tokens, pad_tokens
+from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
 from crisp_jax.models.folder import ModelFolder
-from crisp_jax.models.group import Group, Tokens
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
-from crisp_jax.rewards.scorer import group_scores
+from crisp_jax.rewards.scorer import score_groups
 from crisp_jax.rewards.split import IdMap
-from crisp_jax.sampling.sampler import SamplingOptions, sample
+from crisp_jax.sampling.rollout import SamplingOptions
+from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.training.bradley_terry import BradleyTerry
-from crisp_jax.training.grpo import step as compiled
-from crisp_jax.training.grpo.programs import step_options
-from crisp_jax.training.supervised import Batch, supervised_step
-from crisp_jax.training.update import Schedule, UpdateOptions, initial_state
+from crisp_jax.training.grpo.engine import Engine, Knobs, group_keys, longest_replies
+from crisp_jax.training.grpo.scoring import Judge
+from crisp_jax.training.supervised_step import Item, SupervisedStep
+from crisp_jax.training.tally import Tally
+from crisp_jax.training.update import Schedule, UpdateOptions, Updater, initial_state, next_step
 
 from . import xla
 from .job import Job, Record, serve
 from .work import KL_WEIGHT, MARKER_ID, MAX_GRAD_NORM, NGS_WEIGHT
 
 
-def set_up(job: Job) -> tuple[Runtime, Group]:
-    """One device, and the fixed batch on it."""
-    remat = "full" if job.work.memory else "none"
-    runtime = Runtime.create(make_mesh(devices=jax.devices()[:1]), dtype="float32", remat=remat)
+class Bench:
+    """One device, and the fixed batch."""
 
-    def tokens(ids: Any) -> Tokens:
-        return runtime.replicate(Tokens(ids[None], jnp.full((1, *ids.shape[:-1]), len(ids.T), int)))
+    def __init__(self, job: Job) -> None:
+        self.job, remat = job, "full" if job.work.memory else "none"
+        mesh = make_mesh(devices=jax.devices()[:1])
+        self.runtime = Runtime.create(mesh, dtype=job.dtype, remat=remat)
+        self.groups = [
+            EncodedGroup(prompt.tolist(), [ids.tolist() for ids in responses])
+            for prompt, responses in job.work.groups(job.shape.vocab_size)
+        ]
+        self.prompts = [group.prompt for group in self.groups]
+        self.lengths = np.array([lengths for _, lengths in job.work.lengths])
+        self.options = SamplingOptions(group_size=job.work.G, max_tokens=job.work.R, end_ids=())
+        ids = np.arange(job.shape.vocab_size)
+        # `Format.marker_automaton`, for a marker that is one token.
+        self.automaton: Any = self.runtime.replicate(np.stack([ids == MARKER_ID, ids >= 0]) * 1)
 
-    return runtime, Group(*map(tokens, job.work.batch(job.shape.vocab_size)))
+    def load(self, role: str, tuning: Tuning | None = None) -> Decoder:
+        model = ModelFolder(self.job.model(role)).load(self.runtime, tuning=tuning)
+        return jax.block_until_ready(model)
 
-
-def marker_automaton(vocab_size: int) -> Any:
-    """`Format.marker_automaton` for a marker that is one token."""
-    return np.stack([np.arange(vocab_size) == MARKER_ID, np.ones(vocab_size)]).astype(np.int32)
-
-
-def identity_map(vocab_size: int) -> IdMap:
-    """For a scorer with the policy's vocabulary and no template."""
-    ids = jnp.arange(vocab_size)
-    return IdMap(ids, ids >= 0, ids[:, None], ids[:, None], ids[:0])
+    def keys(self, step: int) -> jax.Array:
+        start: Any = jax.random.PRNGKey(step), np.arange(self.job.work.B)
+        return group_keys(*self.runtime.replicate(start), self.runtime)
 
 
 def bradley_terry(job: Job, record: Record) -> None:
-    runtime, group = set_up(job)
-    params, model = split_trained(ModelFolder(job.model("rm")).load(runtime, tuning=Tuning()))
-    pairs = np.zeros((1, job.work.G, job.work.G), np.float32)
+    bench, pairs = Bench(job), np.zeros((job.work.G, job.work.G), np.float32)
     for better, worse in job.work.pairs:
-        pairs[0, better, worse] = 1
-    targets: Any = runtime.replicate({"pairs": pairs, "gap": pairs})
-    step = functools.partial(
-        supervised_step,
-        objective=BradleyTerry(),
-        options=UpdateOptions(max_grad_norm=MAX_GRAD_NORM),
-        runtime=runtime,
-    )
-    schedule = runtime.replicate(Schedule(job.learning_rate, job.steps))
-    state = jax.block_until_ready(initial_state(params, 0, runtime))
+        pairs[better, worse] = 1
+    targets = {"pairs": pairs, "gap": pairs}
+    items = [Item(Example("", "", "train"), group, targets) for group in bench.groups]
+    params, model = split_trained(bench.load("rm", Tuning()))
+    schedule = bench.runtime.replicate(Schedule(job.learning_rate, job.steps))
+    options = UpdateOptions(max_grad_norm=MAX_GRAD_NORM)
+    state = jax.block_until_ready(initial_state(params, 0, bench.runtime))
+    updater = Updater(model, BradleyTerry(), schedule, options, bench.runtime)
+    step = SupervisedStep(updater, state, items, len(items))
     record.start()
     for _ in range(job.steps):
-        state, metrics = jax.block_until_ready(step(state, model, Batch(group, targets), schedule))
-        record.add(loss=float(metrics["loss"]), grad_norm=float(metrics["grad_norm"]))
-        record.end_step()
+        state, tally = step(state, step.collate(items))
+        _end_step(record, state, tally)
 
 
 def grpo(job: Job, record: Record) -> None:
-    work, (runtime, (prompt, fixed)) = job.work, set_up(job)
-    config = default_config()
-    config.policy.update(max_response_length=work.R, rationale_budget=work.rationale.stop)
-    config.grpo.update(group_size=work.G, warmup_share=0.0, max_grad_norm=MAX_GRAD_NORM)
-    # The trainer's own options, so that the scorers' inputs are padded as in a real run.
-    options = step_options(config, end_ids=(), separator_ids=(MARKER_ID,), limits=(2048, 2048))
-
-    def load(role: str, tuning: Tuning | None = None) -> Any:
-        return ModelFolder(job.model(role)).load(runtime, tuning=tuning)
-
-    params, model = split_trained(load("policy", Tuning()))
-    reference, _ = split_trained(load("reference", Tuning()))
-    ids = runtime.replicate(identity_map(job.shape.vocab_size))
-    scorers = compiled.Scorers(load("rm"), load("ngs"), ids, ids)
-    prompts = compiled.Prompts(prompt, prompt, prompt)
-    automaton = runtime.replicate(marker_automaton(job.shape.vocab_size))
-    schedule = Schedule(job.learning_rate, job.steps)
-    knobs = runtime.replicate(compiled.Knobs(NGS_WEIGHT, KL_WEIGHT, Sigmoid(0.0, 1.0), schedule))
-    whole = {"responses": fixed, "sampled": fixed.mask, "ended": fixed.length > 0}
-    roll = functools.partial(compiled.rollout_step, options=options.sampling, runtime=runtime)
-    reward = functools.partial(compiled.reward_step, options=options, runtime=runtime)
-    update = functools.partial(compiled.update_step, options=options, runtime=runtime)
-
+    work, bench, config = job.work, Bench(job), default_config()
+    runtime, prompts = bench.runtime, bench.prompts
+    config.policy.update(max_response_length=work.R, rationale_budget=work.R // 2)
+    config.grpo.update(batch_size=work.B, warmup_share=0.0, max_grad_norm=MAX_GRAD_NORM)
+    params, model = split_trained(bench.load("policy", Tuning()))
     state = jax.block_until_ready(initial_state(params, 0, runtime))
+    reference, _ = split_trained(bench.load("reference", Tuning()))
+    ids = jnp.arange(job.shape.vocab_size)  # The scorers have this vocabulary, and no template.
+    same_ids = runtime.replicate(IdMap(ids, ids >= 0, ids[:, None], ids[:, None], ids[:0]))
+    replies = zip(("rm", "ngs"), longest_replies(config.policy, (2048, 2048)), strict=True)
+    schedule = Schedule(job.learning_rate, job.steps)
+    engine = Engine(
+        config.grpo,
+        bench.options,
+        runtime,
+        state=state,
+        model=model,
+        reference={name: weight.astype(job.dtype) for name, weight in reference.items()},
+        judges=[Judge(bench.load(role), same_ids, work.P, longest) for role, longest in replies],
+        automaton=bench.automaton,
+        longest_prompt=work.P,
+        knobs=runtime.replicate(Knobs(NGS_WEIGHT, KL_WEIGHT, Sigmoid(0.0, 1.0), schedule)),
+    )
+    flat = pad_tokens([r for group in bench.groups for r in group.responses], work.B * work.G, work.R)
+    fixed = runtime.replicate(Tokens(*(x.reshape(work.B, work.G, *x.shape[1:]) for x in flat)))
+    whole = {"responses": fixed, "sampled": fixed.mask, "ended": fixed.length > 0}
+
     record.start()
-    for _ in range(job.steps):
-        sampled = roll(state.params, model, prompt, state.key, state.step, automaton)
-        rollout = sampled._replace(**whole)
-        rewards, _ = reward(scorers, prompts, rollout, automaton, knobs)
-        state, metrics = update(state, model, reference, prompt, rollout, rewards.advantages, knobs)
-        jax.block_until_ready(state)
-        record.add(
-            loss=float(metrics["loss"]),
-            grad_norm=float(metrics["grad_norm"]),
-            rewards=np.ravel(jax.device_get(rewards.total)).tolist(),
-            sampled=int(jax.device_get(sampled.responses.length).sum()),
-        )
-        record.end_step()
+    for step in range(job.steps):
+        policy, tally = with_weights(model, state.params), Tally()
+        sampled = engine.sampler(policy, prompts, bench.keys(step), limits=bench.lengths)
+        rollout = sampled.rollout._replace(**whole)
+        rewards = engine.scoring([prompts] * 2, engine.scoring.split(rollout), tally)
+        state = engine.learning(state, prompts, rollout, rewards.advantages, tally)
+        state = state._replace(step=next_step(state.step))
+        record.add(rewards=np.ravel(rewards.total).tolist(), sampled=int(sampled.length.sum()))
+        _end_step(record, state, tally)
 
 
 def scoring(job: Job, record: Record) -> None:
-    runtime, group = set_up(job)
-    model = jax.block_until_ready(ModelFolder(job.model("rm")).load(runtime))
+    bench = Bench(job)
+    model = bench.load("rm")
     record.start()
     for _ in range(job.steps):
-        record.add(scores=group_scores(model, group, runtime).tolist()[0])
+        record.add(scores=np.concatenate(score_groups(model, bench.groups, bench.runtime)).tolist())
         record.end_step()
 
 
 def sampling(job: Job, record: Record) -> None:
-    runtime, (prompt, _) = set_up(job)
-    model = jax.block_until_ready(ModelFolder(job.model("policy")).load(runtime))
-    options = SamplingOptions(group_size=job.work.G, max_tokens=job.work.R, end_ids=())
-    automaton = runtime.replicate(marker_automaton(job.shape.vocab_size))
+    bench, shape = Bench(job), {"groups": job.work.B, "longest_prompt": job.work.P}
+    model = bench.load("policy")
+    sampler = Sampler(model, bench.automaton, bench.options, bench.runtime, **shape)
     record.start()
     for step in range(job.steps):
-        keys = np.array([[0, step]], np.uint32)
-        rollout = sample(model, prompt, keys, automaton, options=options, runtime=runtime)
-        record.add(sampled=int(jax.device_get(rollout.responses.length).sum()))
+        sampled = sampler(model, bench.prompts, bench.keys(step), limits=bench.lengths)
+        record.add(sampled=int(sampled.length.sum()))
         record.end_step()
+
+
+def _end_step(record: Record, state: Any, tally: Tally) -> None:
+    jax.block_until_ready(state)
+    figures = tally.read()
+    record.add(**{name: figures[name] for name in ("loss", "grad_norm", "padding_share")})
+    record.end_step()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From records to batches of groups: examples, splits, length buckets and grain pipelines.
+"""From records to packs: examples, splits, their order, packed rows and grain pipelines.
 
 The planted world is here too. Reading and checking files belongs in `data_gen.records`.
 """

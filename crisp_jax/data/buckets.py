@@ -1,28 +1,25 @@
-"""Chooses a few static shapes that hold a dataset with little padding."""
+"""Sorts examples into buckets of like size, from which a step takes its batch.
+
+Buckets set no shapes. They decide the order of the examples, which a stored stage goes on with.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from crisp_jax.data.collate import Shape
+from crisp_jax.models.chat import EncodedGroup
 
-_LEAST_SAVING = 0.01  # A further bucket costs a compilation, so it must save this share.
-
-
-class Bucket(NamedTuple):
-    shape: Shape
-    members: list[int]
+_LEAST_SAVING = 0.01
 
 
-def plan_buckets(shapes: Sequence[Shape], *, max_buckets: int, batch_size: int = 1) -> list[Bucket]:
-    """Splits the examples again and again where that saves the most padded tokens.
+def plan_buckets(
+    groups: Sequence[EncodedGroup], *, max_buckets: int, batch_size: int
+) -> list[list[int]]:
+    """Splits the examples again and again where that most shrinks the buckets' bounding boxes.
 
     One side of each cut is whole batches, so an epoch has at most one batch that isn't full.
     """
-    if not shapes:
-        return []
-    sizes = np.array(shapes)
+    sizes = np.array([(len(p), len(rs), max(map(len, rs), default=1)) for p, rs, _ in groups])
     buckets = [np.arange(len(sizes))]
     while len(buckets) < max_buckets:
         cuts = [_best_cut(sizes, members, batch_size) for members in buckets]
@@ -31,11 +28,11 @@ def plan_buckets(shapes: Sequence[Shape], *, max_buckets: int, batch_size: int =
         if saving <= _LEAST_SAVING * sum(_running_cost(sizes[b], batch_size)[-1] for b in buckets):
             break
         buckets[best : best + 1] = halves
-    return [Bucket(tuple(sizes[b].max(0).tolist()), sorted(b.tolist())) for b in buckets]
+    return [sorted(bucket.tolist()) for bucket in buckets]
 
 
 def _running_cost(sizes: np.ndarray, batch_size: int) -> np.ndarray:
-    """The padded tokens of a bucket that holds the first 1, 2, ... of these examples."""
+    """The tokens in the box around the first 1, 2, ... of these examples."""
     P, G, R = np.maximum.accumulate(sizes).T
     counts = np.arange(1, len(sizes) + 1)
     rows = np.where(counts < batch_size, counts, -(-counts // batch_size) * batch_size)

@@ -1,65 +1,40 @@
 """grain pipelines. A batch is a function of the seed and the step, so a step is a data position."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grain
-
-from crisp_jax.data.buckets import Bucket
-from crisp_jax.data.collate import Shape
-from crisp_jax.parallel.batches import global_batch, local_rows
-from crisp_jax.parallel.runtime import Runtime
 
 T = TypeVar("T")
 _ENDLESS = 1 << 40
 
 
-def steps_per_epoch(buckets: Sequence[Bucket], batch_size: int) -> int:
-    return sum(-(-len(bucket.members) // batch_size) for bucket in buckets)
+def steps_per_epoch(buckets: Sequence[Sequence[int]], batch_size: int) -> int:
+    return sum(-(-len(bucket) // batch_size) for bucket in buckets)
 
 
 def epoch_batches(
-    buckets: Sequence[Bucket], *, batch_size: int, seed: int, multiple: int = 1
+    buckets: Sequence[Sequence[int]], *, batch_size: int, seed: int
 ) -> grain.MapDataset:
-    """Endless epochs, each with every example once, as (examples, shape). None is an empty row.
+    """Endless epochs, each with every example once. A batch comes from one bucket."""
+    shuffled = [shuffled_stream(bucket, seed) for bucket in buckets]
+    starts = [(i, n) for i, bucket in enumerate(buckets) for n in range(0, len(bucket), batch_size)]
 
-    A bucket that can't fill one batch gets only the rows that it needs, rounded up to `multiple`.
-    """
-    shuffled = [grain.MapDataset.source(b.members).shuffle(seed).repeat() for b in buckets]
-    starts = [(i, n) for i, b in enumerate(buckets) for n in range(0, len(b.members), batch_size)]
-    order = grain.MapDataset.source(starts).shuffle(seed).repeat()
-
-    def batch(step: int, start: tuple[int, int]) -> tuple[list[int | None], Shape]:
+    def batch(step: int, start: tuple[int, int]) -> list[int]:
         bucket, first = start
-        shape, members = buckets[bucket]
-        offset = step // len(starts) * len(members)
-        places = range(first, first + min(batch_size, -(-len(members) // multiple) * multiple))
-        return [shuffled[bucket][offset + n] if n < len(members) else None for n in places], shape
+        size = len(buckets[bucket])
+        offset = step // len(starts) * size
+        return [shuffled[bucket][offset + n] for n in range(first, min(first + batch_size, size))]
 
-    return order.map_with_index(batch)
-
-
-def full_batches(examples: Sequence[int], *, batch_size: int, seed: int) -> grain.MapDataset:
-    """Endless shuffled (examples,) that run across epochs, and so may exceed the dataset."""
-    shuffled = grain.MapDataset.source(examples).shuffle(seed).repeat()
-    return grain.MapDataset.range(_ENDLESS).map(
-        lambda step: ([shuffled[step * batch_size + row] for row in range(batch_size)],)
-    )
+    return shuffled_stream(starts, seed).map_with_index(batch)
 
 
-def feed(
-    batches: grain.MapDataset, collate: Callable[..., T], start: int, runtime: Runtime
-) -> Iterator[T]:
-    """Global batches from step `start` on. Each host collates its own rows, ahead of the device."""
+def shuffled_stream(items: Sequence[T], seed: int) -> grain.MapDataset:
+    """Endless epochs, each in another order."""
+    return grain.MapDataset.source(items).shuffle(seed).repeat()
 
-    def own_rows(step: int) -> tuple[T, int]:
-        batch: Any = batches[step]
-        chosen, *rest = batch
-        return collate([chosen[row] for row in local_rows(len(chosen), runtime)], *rest), len(
-            chosen
-        )
 
-    ahead = grain.MapDataset.range(start, _ENDLESS).map(own_rows)
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-    for local, size in ahead.to_iter_dataset(options):
-        yield global_batch(local, size, runtime)
+def feed(make_batch: Callable[[int], T], start: int) -> Iterator[T]:
+    """The batches from step `start` on, each made while the device works on the one before."""
+    ahead = grain.MapDataset.range(start, _ENDLESS).map(make_batch)
+    return iter(ahead.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)))

@@ -1,7 +1,7 @@
 """One decoder for Qwen3, Qwen2 and Llama, with a language-model head or a classifier's."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,18 +10,20 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from crisp_jax.models.architecture import Architecture
-from crisp_jax.models.attention import SOFTMAX_ROWS
+from crisp_jax.models.kernels.softmax import ATTENTION_OUTPUT
 from crisp_jax.models.layers import Block, Linear, RMSNorm, Rotary, WeightSpec
 from crisp_jax.parallel.runtime import Runtime
 
 M = TypeVar("M", bound=nnx.Module)
 Weights = dict[str, Array]
+Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
 _policies = jax.checkpoint_policies
 # What a layer keeps for its backward pass. Even "none" redoes the arithmetic between products,
 # which is quicker than storing its results and reading them back.
 _SAVED = {
     "none": _policies.save_from_both_policies(
-        _policies.dots_saveable, _policies.save_only_these_names(SOFTMAX_ROWS)
+        _policies.dots_with_no_batch_dims_saveable,
+        _policies.save_only_these_names(ATTENTION_OUTPUT),
     ),
     "cheap": _policies.dots_with_no_batch_dims_saveable,
     "full": _policies.nothing_saveable,
@@ -88,23 +90,31 @@ class Decoder(nnx.Module):
         self,
         tokens: Int[Array, "B T"],
         positions: Int[Array, "B T"],
-        attend: Callable[[Array, Array, Array], tuple[Array, Any]],
+        attend: Attend | Sequence[Attend],
         runtime: Runtime,
     ) -> tuple[Float[Array, "B T D"], Any]:
-        """The final hidden states, and what `attend` kept, stacked over layers."""
+        """The final hidden states, and what `attend` kept, stacked over layers.
+
+        An `unstacked` model takes a function for each layer, and gives a list of what they kept.
+        """
         rotary = Rotary.at(positions, self.arch)
+        x = self.embed(tokens, runtime)
+        if callable(attend):
+            x, kept = self._scan(x, lambda x, block: block(x, rotary, attend, runtime), runtime)
+        else:
+            kept = []
+            for block, own_attend in zip(self.stacks, attend, strict=True):
+                x, own = block(x, rotary, own_attend, runtime)
+                kept.append(own)
+        return runtime.constrain(self.norm(x), "batch"), kept
 
-        def layer(x: Array, block: Block) -> tuple[Array, Any]:
-            return block(x, rotary, attend, runtime)
-
-        if runtime.remat != "none" or runtime.attention == "plain":  # A kernel is not rerun.
-            layer = jax.checkpoint(layer, prevent_cse=False, policy=_SAVED[runtime.remat])
-        x, kept = self.embed(tokens, runtime), []
+    def _scan(self, x: Array, layer: Callable, runtime: Runtime) -> tuple[Array, Any]:
+        layer = jax.checkpoint(layer, prevent_cse=False, policy=_SAVED[runtime.remat])
+        kept = []
         for stack in self.stacks:
             x, stack_kept = jax.lax.scan(layer, x, stack)
             kept.append(stack_kept)
-        hidden = runtime.constrain(self.norm(x), "batch")
-        return hidden, jax.tree.map(lambda *parts: jnp.concatenate(parts), *kept)
+        return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *kept)
 
 
 def map_weights(fn: Callable[[str, nnx.Variable], Any], model: M) -> M:
@@ -145,4 +155,20 @@ def without_adapters(model: Decoder, *, merge: bool) -> Decoder:
                 change = jnp.matmul(node.lora_b[...], node.lora_a[...], precision="highest")
                 node.weight = node.weight.replace(node.weight[...] + node.lora_scale * change)
             node.lora_a = node.lora_b = None
+    return model
+
+
+def unstacked(model: Decoder) -> Decoder:
+    """`model` with a block for each layer. A scan would copy every weight at each decoded token."""
+
+    def block(stack: Block, i: int) -> Block:
+        return jax.tree.map(
+            lambda v: type(v)(v[i], axes=v.axes[1:]),
+            stack,
+            is_leaf=lambda node: isinstance(node, nnx.Variable),
+        )
+
+    model = jax.tree.map(lambda x: x, model)
+    stacks = zip(model.stacks, model.depths, strict=True)
+    model.stacks = nnx.List([block(stack, i) for stack, depth in stacks for i in range(depth)])
     return model

@@ -1,89 +1,145 @@
 """From hidden states to log-probabilities, without ever holding all the logits."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from crisp_jax.models.products import project
 from crisp_jax.parallel.runtime import Runtime
 
-_NORMALISER = "log_normaliser"
+State = TypeVar("State")
 
 
 def to_logits(
-    hidden: Float[Array, "B T D"], unembedding: Float[Array, "V D"], runtime: Runtime
-) -> Float[Array, "B T V"]:
+    hidden: Float[Array, "N T D"], unembedding: Float[Array, "V D"], runtime: Runtime
+) -> Float[Array, "N T V"]:
     logits = project(hidden, unembedding, runtime, dtype="float32")
     return runtime.constrain(logits, "batch", None, "vocab")
 
 
 def chunked_log_probs(
-    hidden: Float[Array, "B T D"],
-    targets: Int[Array, "B T"],
+    hidden: Float[Array, "N T D"],
+    targets: Int[Array, "N T"],
+    count: Int[Array, ""],
     unembedding: Float[Array, "V D"],
     temperature: float,
     runtime: Runtime,
-) -> tuple[Float[Array, "B T"], Float[Array, "B T"]]:
-    """Each target's log-probability, and the entropy at its place, which has no gradient.
+) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
+    """The log-probabilities of a row's first `count` targets, and entropies with no gradient.
 
     Logits are made for `runtime.logit_chunk` tokens at a time, and again in the backward pass.
     """
-    B, T = targets.shape
-    chunks = -(-T // max(1, runtime.logit_chunk * runtime.batch_shards // B))
-    size = -(-T // chunks)
-    unembedding = runtime.constrain(unembedding, "vocab")
+    T = targets.shape[1]
+    sizes = _chunk_sizes(T, runtime)
+    room = (0, 0), (0, -T % sizes[-1])
+    hidden, targets = jnp.pad(hidden, (*room, (0, 0))), jnp.pad(targets, room)
+    unembedding = runtime.constrain(unembedding.astype(hidden.dtype), "vocab")
+    log_probs, entropy = _log_probs(
+        hidden, unembedding, targets, count, temperature, sizes, runtime
+    )
+    return log_probs[:, :T], entropy[:, :T]
 
-    def one_chunk(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
-        return _log_probs(
-            to_logits(chunk[0], unembedding, runtime) / temperature, chunk[1], runtime
+
+def _chunk_sizes(T: int, runtime: Runtime) -> tuple[int, ...]:
+    """Whole chunks, then quarters for what is left."""
+    quarter = runtime.logit_chunk // 4
+    if quarter < 32:  # Too few tokens for an efficient product.
+        return (min(T, runtime.logit_chunk),)
+    return (4 * quarter, quarter) if 4 * quarter <= T else (min(T, quarter),)
+
+
+def _over_chunks(
+    visit: Callable[[State, Callable, Callable], State],
+    state: State,
+    count: Array,
+    sizes: tuple[int, ...],
+) -> State:
+    """Folds `visit(state, take, put)` over the chunks that hold the first `count` tokens."""
+
+    def one(size: int, start: Array, i: Array, state: State) -> State:
+        at = start + i * size
+        return visit(
+            state,
+            lambda x: jax.lax.dynamic_slice_in_dim(x, at, size, 1),
+            lambda x, part: jax.lax.dynamic_update_slice_in_dim(x, part, at, 1),
         )
 
-    def to_chunks(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, chunks * size - T)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(B, chunks, size, *x.shape[2:]).swapaxes(0, 1)
-
-    def from_chunks(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(B, -1)[:, :T]
-
-    keep = jax.checkpoint_policies.save_only_these_names(_NORMALISER)
-    log_probs, entropy = jax.lax.map(
-        jax.checkpoint(one_chunk, policy=keep), (to_chunks(hidden), to_chunks(targets))
-    )
-    return from_chunks(log_probs), from_chunks(entropy)
+    start, end = jnp.zeros_like(count), count + -count % sizes[-1]
+    for size in sizes:
+        chunks = (end - start) // size
+        state = jax.lax.fori_loop(0, chunks, functools.partial(one, size, start), state)
+        start += chunks * size
+    return state
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _log_probs(logits: Array, targets: Array, runtime: Runtime) -> tuple[Array, Array]:
-    """Its own gradient, one_hot - softmax, needs no second sum over the vocabulary."""
-    return _forward(logits, targets, runtime)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
+def _log_probs(
+    hidden: Array,
+    unembedding: Array,
+    targets: Array,
+    count: Array,
+    temperature: float,
+    sizes: tuple[int, ...],
+    runtime: Runtime,
+) -> tuple[Array, Array]:
+    """Has its own gradient, because JAX can't differentiate a loop whose length is data."""
+    return _forward(hidden, unembedding, targets, count, temperature, sizes, runtime)[0]
 
 
 def _forward(
-    logits: Array, targets: Array, runtime: Runtime
-) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
-    top = logits.max(-1, keepdims=True)
-    shifted = logits - top
-    weights = jnp.exp(shifted)
-    total = weights.sum(-1)
-    if runtime.platform == "cpu" and runtime.mesh.shape["tensor"] == 1:
-        chosen = jnp.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
-        expected = jnp.vecdot(weights, shifted)
-    else:  # A masked sum, because a gather across a sharded vocabulary would collect the logits.
-        chosen = jnp.sum(shifted * _one_hot(targets, logits), -1)
-        expected = jnp.sum(weights * shifted, -1)
-    normaliser = checkpoint_name(top + jnp.log(total)[..., None], _NORMALISER)
-    results = chosen - jnp.log(total), jnp.log(total) - expected / total
-    return results, (logits, targets, normaliser)
+    hidden: Array,
+    unembedding: Array,
+    targets: Array,
+    count: Array,
+    temperature: float,
+    sizes: tuple[int, ...],
+    runtime: Runtime,
+) -> tuple[tuple[Array, Array], tuple]:
+    def visit(results: tuple, take: Callable, put: Callable) -> tuple:
+        logits = to_logits(take(hidden), unembedding, runtime) / temperature
+        top = logits.max(-1)
+        shifted = logits - top[..., None]
+        weights = jnp.exp(shifted)
+        total = weights.sum(-1)
+        if runtime.platform == "cpu" and runtime.mesh.shape["tensor"] == 1:
+            chosen = jnp.take_along_axis(shifted, take(targets)[..., None], axis=-1)[..., 0]
+            expected = jnp.vecdot(weights, shifted)
+        else:  # A masked sum: a gather across a sharded vocabulary would collect the logits.
+            chosen = jnp.sum(shifted * _one_hot(take(targets), logits), -1)
+            expected = jnp.sum(weights * shifted, -1)
+        log_total = jnp.log(total)
+        parts = chosen - log_total, log_total - expected / total, top + log_total
+        return tuple(map(put, results, parts))
+
+    zeros = runtime.constrain(jnp.zeros(targets.shape), "batch")
+    log_probs, entropy, normaliser = _over_chunks(visit, (zeros,) * 3, count, sizes)
+    return (log_probs, entropy), (hidden, unembedding, targets, count, normaliser)
 
 
 def _backward(
-    _: Runtime, saved: tuple[Array, Array, Array], grads: tuple[Array, Array]
-) -> tuple[Array, None]:
-    logits, targets, normaliser = saved
-    return grads[0][..., None] * (_one_hot(targets, logits) - jnp.exp(logits - normaliser)), None
+    temperature: float, sizes: tuple[int, ...], runtime: Runtime, saved: tuple, grads: tuple
+) -> tuple[Array, Array, None, None]:
+    hidden, unembedding, targets, count, normaliser = saved
+
+    def visit(sums: tuple[Array, Array], take: Callable, put: Callable) -> tuple[Array, Array]:
+        logits = to_logits(take(hidden), unembedding, runtime) / temperature
+        d_logits = _one_hot(take(targets), logits) - jnp.exp(logits - take(normaliser)[..., None])
+        d_logits = (d_logits * take(grads[0])[..., None] / temperature).astype(hidden.dtype)
+        turned = jax.lax.optimization_barrier(take(hidden).mT)  # A CPU copies the side it turns.
+        d_table = sums[1] + jnp.matmul(turned, d_logits, preferred_element_type=jnp.float32)
+        return put(sums[0], d_logits @ unembedding), by_row(d_table)
+
+    def by_row(d_table: Array) -> Array:
+        """Each shard of the batch keeps its own sum, so that they are exchanged only once."""
+        return runtime.constrain(d_table, "batch", None, "vocab")
+
+    zeros = jnp.zeros_like(hidden), by_row(jnp.zeros((len(hidden), *unembedding.T.shape)))
+    d_hidden, d_table = _over_chunks(visit, zeros, count, sizes)
+    return d_hidden, d_table.sum(0).T.astype(unembedding.dtype), None, None
 
 
 def _one_hot(targets: Array, logits: Array) -> Array:

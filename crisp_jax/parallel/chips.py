@@ -41,6 +41,17 @@ def peak_flops(devices: Sequence[Any]) -> float | None:
     return each and each * len(devices)
 
 
+def nominal_memory(device: Any) -> int:
+    """The bytes that a device of this kind has. All CPUs count alike, so that hosts agree."""
+    if device.platform == "cpu":
+        return 16 * GIB
+    known = {chip.device_kind: chip.memory for chip in CHIPS.values()}
+    return (
+        known.get(device.device_kind)
+        or device.client.local_devices()[0].memory_stats()["bytes_limit"]
+    )
+
+
 class Topology(NamedTuple):
     """One slice, such as v5e-64."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from data_gen.errors import InputError
 
@@ -56,4 +56,7 @@ def decoding_mesh(mesh: Mesh, tensor: int) -> Mesh:
 
     Under FSDP the sampler would gather every weight again for each token.
     """
-    return Mesh(mesh.devices.reshape(mesh.size // tensor, 1, tensor), AXES)
+    shape = mesh.size // tensor, 1, tensor
+    if isinstance(mesh, AbstractMesh):
+        return mesh.update(axis_sizes=shape)
+    return Mesh(mesh.devices.reshape(shape), AXES)

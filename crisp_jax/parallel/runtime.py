@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from crisp_jax.parallel.chips import nominal_memory
 from crisp_jax.parallel.mesh import decoding_mesh, make_mesh
 from data_gen.errors import InputError, check_choice
 
@@ -39,6 +40,9 @@ class Runtime:
     remat: str
     logit_chunk: int
     sampling_tensor: int
+    memory: int
+    row_tokens: int
+    slots: int
 
     @classmethod
     def create(
@@ -51,6 +55,9 @@ class Runtime:
         remat: str = "auto",
         logit_chunk: int = 512,
         sampling_tensor: int = 0,
+        memory: int = 0,
+        row_tokens: int = 0,
+        slots: int = 0,
     ) -> "Runtime":
         """Resolves each "auto" from the mesh's devices, which need not be this process's own.
 
@@ -63,6 +70,9 @@ class Runtime:
                 (attention's products) or "full" (every product).
             logit_chunk: the most tokens on one device whose logits exist at once.
             sampling_tensor: the tensor degree while decoding; 0 keeps the mesh's.
+            memory: one device's bytes; by default its kind's nominal size, never what is free.
+            row_tokens: the longest packed row; 0 works it out from `memory`.
+            slots: the responses that one copy of the model decodes at once; 0 likewise.
         """
         check_choice("runtime.dtype", dtype, ("auto", "float32", "bfloat16"))
         check_choice("runtime.attention", attention, ("auto", "plain", "splash", "fused"))
@@ -84,11 +94,12 @@ class Runtime:
                 "device(s). Try --config.mesh.sampling_tensor="
                 f"{math.gcd(sampling_tensor, mesh.size)}"
             )
-        return cls(mesh, platform, dtype, attention, remat, logit_chunk, sampling_tensor)
+        sizes = memory or nominal_memory(mesh.devices.flat[0]), row_tokens, slots
+        return cls(mesh, platform, dtype, attention, remat, logit_chunk, sampling_tensor, *sizes)
 
     @property
     def batch_shards(self) -> int:
-        """How many ways a batch of prompts is split."""
+        """How many ways a batch is split: the rows of a pack, or the copies that decode."""
         return self.mesh.shape["data"] * self.mesh.shape["fsdp"]
 
     def for_decoding(self) -> "Runtime":
@@ -96,11 +107,27 @@ class Runtime:
 
     def sharding(self, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:
         """The layout of an array. A size that its mesh axes don't divide is kept whole."""
-        spec = [
-            RULES[axis] if size % math.prod(self.mesh.shape[m] for m in RULES[axis]) == 0 else ()
-            for size, axis in zip(shape, axes, strict=False)
-        ]
+        spec = []
+        for size, axis in zip(shape, axes, strict=False):
+            names = tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1)
+            spec.append(() if size % math.prod(self.mesh.shape[n] for n in names) else names)
+        # Spelled as JAX spells a program's outputs, or an equal layout would compile again.
+        while spec and not spec[-1]:
+            spec.pop()
         return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
+
+    def spec(self, x: Array, *axes: str | None) -> PartitionSpec:
+        return self.sharding(x.shape, axes).spec
+
+    def abstract(self, dtype: Any, shape: Sequence[int] = (), *axes: str | None) -> Any:
+        """Stands for an array, to compile with."""
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(shape, axes))
+
+    def on_each_device(self, fn: Callable, in_specs: Any, out_specs: Any) -> Callable:
+        """`fn` of each device's own shards."""
+        return jax.shard_map(
+            fn, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
 
     def constrain(self, x: Array, *axes: str | None) -> Array:
         """Lays `x` out by the logical names of its leading axes."""
@@ -110,24 +137,15 @@ class Runtime:
 
     def replicate(self, tree: T) -> T:
         """Puts host values, which must be the same on every host, on every device."""
-        return jax.tree.map(self._replicate_array, tree)
+        return self.place(tree)
 
-    def _replicate_array(self, value: Any) -> Array:
-        host = jax.device_get(jnp.asarray(value))
-        return jax.make_array_from_callback(host.shape, self.sharding(), lambda _: host)
+    def place(self, tree: T, *axes: str | None) -> T:
+        """Lays out host values, which must be the same on every host, by their leading axes."""
 
-    def check_batch(self, key: str, size: int, micro_key: str, micro_size: int) -> None:
-        """Refuses a batch that can't be cut into micro-batches that cover the mesh evenly."""
-        shards = self.batch_shards
-        if size < 1 or size % shards:
-            raise InputError(
-                f"{key} is {size}, but must be a multiple of mesh.data x mesh.fsdp = {shards}. "
-                f"Try --config.{key}={max(1, round(size / shards)) * shards}"
-            )
-        if 0 < micro_size < size and (size % micro_size or micro_size % shards):
-            fits = [n for n in range(shards, size + 1, shards) if size % n == 0]
-            raise InputError(
-                f"{micro_key} is {micro_size}, but must divide {key} = {size} and be a multiple "
-                f"of mesh.data x mesh.fsdp = {shards}. "
-                f"Try --config.{micro_key}={min(fits, key=lambda n: abs(n - micro_size))}"
-            )
+        def one(value: Any) -> Array:
+            host = np.asarray(value)
+            host = host.astype(jax.dtypes.canonicalize_dtype(host.dtype), copy=False)
+            sharding = self.sharding(host.shape, axes)
+            return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+        return jax.tree.map(one, tree)

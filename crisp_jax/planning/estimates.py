@@ -1,94 +1,79 @@
-"""What a step costs, worked out from shapes. The compiler's memory figure replaces ours."""
+"""How long a step takes, from shapes and lengths. A roofline, with no time for the network."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from ml_collections import ConfigDict
+import numpy as np
+from scipy.optimize import brentq
 
-from crisp_jax.data.collate import Shape
-from crisp_jax.models.architecture import Architecture
-from crisp_jax.models.flops import group_flops, layer_weights
-from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.data.packing import Packer, pieces_of
+from crisp_jax.data.rounds import Unit, plan_rounds
+from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.models.decoder import Decoder
+from crisp_jax.models.flops import layer_weights, pass_flops
+from crisp_jax.parallel.chips import Topology
+from crisp_jax.sampling.sampler import Sampler
+from crisp_jax.sampling.sizes import token_bytes
 
 
 class Cost(NamedTuple):
-    flops: float  # Of one step, on all chips.
-    scratch_bytes: float  # What one chip needs while the step runs, beside what stays on it.
-    streamed_bytes: float = 0  # What one chip reads from its memory while decoding.
+    flops: float  # Of one step's real tokens, on all chips.
+    seconds: dict[str, float]  # By what they are spent on.
+
+    def plus(self, other: "Cost") -> "Cost":
+        seconds = {name: own + other.seconds[name] for name, own in self.seconds.items()}
+        return Cost(self.flops + other.flops, seconds)
 
 
-def training(
-    arch: Architecture,
-    shape: Shape,
-    section: ConfigDict,
-    trained_bytes: int,
-    runtime: Runtime,
-    *,
-    logits: bool,
-) -> Cost:
-    layers = min(section.train_layers or arch.layers, arch.layers)
-    rows = _rows(section.batch_size, section.micro_batch_size, runtime.batch_shards)
-    tensor, (P, G, R) = runtime.mesh.shape["tensor"], shape
-    working = _layer_bytes(arch, shape, rows, runtime)
-    inputs = rows * (P + G * R) * arch.width * _size(runtime) / tensor
-    kept = {"full": inputs, "cheap": working / 2, "none": working}[runtime.remat]
-    vocabulary = (2 * arch.width + 3 * runtime.logit_chunk * logits) * arch.vocab_size * 4 / tensor
-    adapters = bool(section.lora_rank)
-    flops = group_flops(arch, shape, logits=logits, trained_layers=layers, adapters=adapters)
-    return Cost(
-        section.batch_size * flops,
-        2.5 * trained_bytes + layers * kept + 2 * working + vocabulary,
+def long_tailed(B: int, G: int, *, mean: int, limit: int) -> np.ndarray:
+    """[B, G] quantiles of an exponential that is cut at `limit`, in a fixed shuffled order."""
+    if not 0 < mean < limit:
+        return np.full((B, G), limit)
+    quantiles = -np.log1p(-(np.arange(B * G) + 0.5) / (B * G))
+    scale = brentq(
+        lambda s: np.minimum(s * quantiles, limit).mean() - mean, 0, limit / quantiles[0]
     )
+    lengths = np.clip(np.round(scale * quantiles), 1, limit).astype(int)
+    return np.random.default_rng(0).permutation(lengths).reshape(B, G)
 
 
-def policy_update(
-    arch: Architecture, shape: Shape, grpo: ConfigDict, trained_bytes: int, runtime: Runtime
+def packed(
+    flops: float,
+    groups: Sequence[EncodedGroup],
+    packer: Packer,
+    target: Topology,
+    units: Sequence[list[Unit]] | None = None,
 ) -> Cost:
-    cost = training(arch, shape, grpo, trained_bytes, runtime, logits=True)
-    several = grpo.updates_per_rollout > 1 or 0 < grpo.minibatch_size < grpo.batch_size
-    forward = (bool(grpo.kl_weight) + several) * group_flops(arch, shape, logits=True)
-    return cost._replace(flops=cost.flops * grpo.updates_per_rollout + grpo.batch_size * forward)
+    """Of passes that take `flops` for these groups, in the very rounds that a run would plan."""
+    pieces, shards = pieces_of(groups, units), packer.runtime.batch_shards
+    computed = shards * sum(one.length for one in plan_rounds(pieces, packer.lengths, shards))
+    seconds, real = flops / target.chips / target.chip.flops, sum(piece.size for piece in pieces)
+    return Cost(flops, {"tokens": seconds, "padding": seconds * (computed / real - 1)})
 
 
-def scoring(
-    scorers: Sequence[tuple[Architecture, Shape]], grpo: ConfigDict, runtime: Runtime
+def rollout(
+    model: Decoder,
+    groups: Sequence[EncodedGroup],
+    sampler: Sampler,
+    max_staleness: int,
+    target: Topology,
 ) -> Cost:
-    rows = _rows(grpo.batch_size, grpo.score_micro_batch_size, runtime.batch_shards)
+    """Every decoded token waits for the weights, and for the filled part of the cache."""
+    lengths = np.array([[len(ids) for ids in group.responses] for group in groups], float)
+    prompts = np.array([len(group.prompt) for group in groups])
+    copies, bandwidth = sampler.decoding.batch_shards, target.chip.bandwidth
+    # The longest response sets the time, unless carry-over spreads it over several steps.
+    steps = max(lengths.max() / (1 + max_staleness), lengths.sum() / copies / sampler.sizes.slots)
+    read = ((lengths**2).sum() / 2 + prompts @ lengths.max(1)) / copies
+    # At most a batch is carried, so this bounds what has to be rebuilt.
+    filled = prompts.sum() + (prompts.sum() + lengths.sum() if max_staleness else 0)
+    token_flops = 2 * model.arch.layers * layer_weights(model.arch)
+    flops, peak = pass_flops(model, groups), target.chips * target.chip.flops
     return Cost(
-        grpo.batch_size * sum(group_flops(arch, shape, logits=False) for arch, shape in scorers),
-        max(_layer_bytes(arch, shape, rows, runtime) for arch, shape in scorers),
+        flops,
+        {
+            "filling the cache": filled * token_flops / peak,
+            "weights": max(steps * sampler.weight_bytes / bandwidth, flops / peak),
+            "reading the cache": read * token_bytes(model.arch, sampler.decoding) / bandwidth,
+        },
     )
-
-
-def rollout(arch: Architecture, shape: Shape, grpo: ConfigDict, runtime: Runtime) -> Cost:
-    tensor, (P, G, R) = runtime.sampling_tensor, shape
-    replicas = runtime.mesh.size // tensor
-    rows = _rows(grpo.batch_size, grpo.rollout_micro_batch_size, replicas)
-    entries = arch.layers * layer_weights(arch) + (2 - arch.tied) * arch.vocab_size * arch.width
-    weights = entries * _size(runtime) / tensor
-    heads = arch.kv_heads / tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
-    cache = rows * (P + G * R) * arch.layers * 2 * heads * arch.head_size * _size(runtime)
-    return Cost(
-        grpo.batch_size * group_flops(arch, shape, logits=True),
-        1.25 * weights + cache,
-        (weights + cache) * R * grpo.batch_size / replicas / rows,
-    )
-
-
-def _size(runtime: Runtime) -> int:
-    return jnp.dtype(runtime.dtype).itemsize
-
-
-def _rows(batch_size: int, micro_size: int, shards: int) -> float:
-    return max(1, min(micro_size or batch_size, batch_size) / shards)
-
-
-def _layer_bytes(arch: Architecture, shape: Shape, rows: float, runtime: Runtime) -> float:
-    """One layer's activations on one chip."""
-    P, G, R = shape
-    split = 3 * arch.mlp_width + 4 * (arch.heads + arch.kv_heads) * arch.head_size
-    if runtime.attention != "splash":
-        split += 4 * arch.heads * (P + R)
-    per_token = split / runtime.mesh.shape["tensor"] + 4 * arch.width
-    return rows * (P + G * R) * per_token * _size(runtime)

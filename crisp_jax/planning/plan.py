@@ -16,8 +16,9 @@ from ml_collections import ConfigDict
 
 from crisp_jax.parallel.chips import Topology
 from crisp_jax.parallel.mesh import AXES, mesh_shape
+from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.planning.programs import Program, programs_of
+from crisp_jax.planning.programs import parts_of
 from crisp_jax.run import make_runtime, runtime_options
 from crisp_jax.validation import validate_config
 from data_gen.errors import InputError
@@ -34,6 +35,7 @@ class StepPlan:
     resident_bytes: int  # The part that stays between steps: weights, optimiser, scorers.
     flops: float
     estimated_seconds: float  # A roofline that ignores the network: a lower bound.
+    seconds_by_part: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +50,24 @@ class Plan:
     version: int = VERSION
 
 
-def plan_run(config: ConfigDict, topology: str, *, estimate: bool = False) -> Plan:
+def plan_run(
+    config: ConfigDict, topology: str, *, estimate: bool = False, mean_response_length: int = 0
+) -> Plan:
     """Plans every trainer in `config.stages`, at the longest inputs that the config allows.
 
-    Memory comes from the TPU compiler if libtpu is installed and `estimate` is false.
+    Memory comes from the TPU compiler if libtpu is installed and `estimate` is false. Time is for
+    long-tailed responses with a mean of `mean_response_length` tokens, or all at their limit.
     """
+    if mean_response_length < 0:
+        raise InputError(
+            f"--mean-response-length is {mean_response_length}. Give a count of tokens."
+        )
     validate_config(config)
     if not set(config.stages) & set(_TRAINERS):
         raise InputError(f"stages holds nothing to plan. Add one of: {', '.join(_TRAINERS)}.")
     target = Topology.named(topology)
     compiler = not estimate and importlib.util.find_spec("libtpu") is not None
-    steps = _steps(config, target, compiler)
+    steps = _steps(config, target, compiler, mean_response_length)
     peak = max(step.bytes_per_chip for step in steps)
     fits = peak <= target.chip.memory
     overrides = [] if fits else _remedy(config, target, compiler)
@@ -77,22 +86,32 @@ def target_runtime(config: ConfigDict, target: Topology, compiler: bool) -> Runt
         return make_runtime(config, list(topologies.get_topology_desc(target.grid, "tpu").devices))
     sizes = config.mesh.data, config.mesh.fsdp, config.mesh.tensor
     mesh: Any = AbstractMesh(mesh_shape(sizes, target.chips), AXES)
-    return Runtime.create(mesh, platform="tpu", **runtime_options(config))
+    return Runtime.create(
+        mesh, platform="tpu", memory=target.chip.memory, **runtime_options(config)
+    )
 
 
-def _steps(config: ConfigDict, target: Topology, compiler: bool) -> list[StepPlan]:
+def _steps(
+    config: ConfigDict, target: Topology, compiler: bool, mean_length: int = 0
+) -> list[StepPlan]:
     steps = []
-    for program in list(programs_of(config, target_runtime(config, target, compiler))):
-        cost, chip = program.cost, target.chip
-        scratch = _compiled_scratch(program) if compiler else int(cost.scratch_bytes)
-        seconds = max(cost.flops / target.chips / chip.flops, cost.streamed_bytes / chip.bandwidth)
-        resident = program.resident_bytes
-        steps.append(StepPlan(program.name, resident + scratch, resident, cost.flops, seconds))
+    for part in list(
+        parts_of(config, target_runtime(config, target, compiler), target, mean_length)
+    ):
+        scratch = (
+            max(map(compiled_scratch, part.largest_programs())) if compiler else part.scratch_bytes
+        )
+        resident, (flops, seconds) = part.resident_bytes, part.cost
+        peak, seconds = (
+            int(resident + part.held_bytes + scratch),
+            {k: float(v) for k, v in seconds.items()},
+        )
+        steps.append(StepPlan(part.name, peak, resident, flops, sum(seconds.values()), seconds))
     return steps
 
 
-def _compiled_scratch(program: Program) -> int:
-    """What the compiled program needs beyond its arguments."""
+def compiled_scratch(program: Program) -> int:
+    """What the compiled program needs beyond its arguments and results."""
     _log.info("plan: compiling %s", program.name)
     lowered = program.lower()
     try:
@@ -104,8 +123,7 @@ def _compiled_scratch(program: Program) -> int:
         if used is None:
             raise
         return int(float(used[1]) * 1024 ** " KMGT".index(used[2] or " "))
-    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.temp_size_in_bytes + fresh + memory.generated_code_size_in_bytes
+    return memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
 
 
 def _remedy(config: ConfigDict, target: Topology, compiler: bool) -> list[str]:
@@ -120,7 +138,7 @@ def _remedy(config: ConfigDict, target: Topology, compiler: bool) -> list[str]:
                 for how in sorted({False, compiler})
             ):
                 return [f"--config.{key}={value}" for key, value in changes.items()]
-        except InputError:  # Such as a batch that this mesh doesn't divide.
+        except InputError:  # Such as a mesh that doesn't match the slice.
             continue
     return []
 
@@ -131,15 +149,13 @@ def _candidates(config: ConfigDict, target: Topology) -> Iterator[dict[str, Any]
     tensors = [n for n in (1, 2, 4, 8) if n >= config.mesh.tensor and target.chips % n == 0]
     for lora in (False, True):
         for tensor in tensors:
-            shards = target.chips // tensor
             wanted: dict[str, Any] = {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": tensor}
+            wanted |= {"runtime.row_tokens": 0, "runtime.slots": 0}
             if config.runtime.remat != "auto":
                 wanted["runtime.remat"] = "full"
-            for name in trainers:
-                wanted[f"{name}.micro_batch_size"] = shards
-                wanted |= {f"{name}.lora_rank": config[name].lora_rank or 16} if lora else {}
+            if lora:
+                wanted |= {f"{name}.lora_rank": config[name].lora_rank or 16 for name in trainers}
             if "grpo" in trainers:
                 wanted["mesh.sampling_tensor"] = 0
-                wanted |= {f"grpo.{p}_micro_batch_size": shards for p in ("rollout", "score")}
             if changes := {key: value for key, value in wanted.items() if config[key] != value}:
                 yield changes

@@ -1,6 +1,5 @@
-"""Text in, scores out: reward models and Norm Grounding Supervisors on the group primitive."""
+"""Text in, scores out: reward models and Norm Grounding Supervisors on packed rows."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -12,7 +11,8 @@ from crisp_jax.data.inference import map_groups
 from crisp_jax.models.chat import EncodedGroup, Prompt
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.folder import CALIBRATION_FILE, ModelFolder
-from crisp_jax.models.group import Group, classify
+from crisp_jax.models.heads import classify
+from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.grounding import grounded_probability
@@ -56,10 +56,10 @@ class Scorer:
         return np.asarray(calibrate(jax.numpy.asarray(scores), self.calibration.sigmoid))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def group_scores(model: Decoder, group: Group, runtime: Runtime) -> Float[Array, "B G"]:
-    """A reward model's raw scores, or an NGS's p_grounded."""
-    logits = classify(model, group, runtime)
+@jax.jit(static_argnums=2)
+def pack_scores(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T"]:
+    """At each response's last token, a reward model's raw score, or an NGS's p_grounded."""
+    logits = classify(model, pack, runtime)
     return grounded_probability(logits) if logits.shape[-1] == 2 else logits[..., 0]
 
 
@@ -67,4 +67,4 @@ def score_groups(
     model: Decoder, groups: Sequence[EncodedGroup], runtime: Runtime
 ) -> list[np.ndarray]:
     """`Scorer.score` for ids."""
-    return map_groups(group_scores, model, groups, runtime)
+    return map_groups(pack_scores, model, groups, runtime)

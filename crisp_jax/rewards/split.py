@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from crisp_jax.data.tokens import Tokens
 from crisp_jax.models.chat import Chat
-from crisp_jax.models.group import Tokens
 from crisp_jax.sampling.format import Format
-from crisp_jax.sampling.sampler import Rollout
+from crisp_jax.sampling.rollout import Rollout
 
 _NONE = -1
 _EDGE = 4  # The most tokens that a token may become when the space at its edge is trimmed.

@@ -1,107 +1,113 @@
-"""Decoding with a KV cache that holds one copy of each group's prompt."""
+"""The paged cache of keys and values: a prompt's pages once, and each response's as it grows.
 
-import functools
+A prompt's last token counts as its responses' first, so a slot needs nothing else to start from.
+"""
+
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.attention import KeysAndValues, group_attention, response_attention
-from crisp_jax.models.decoder import Decoder, map_weights, without_adapters
-from crisp_jax.models.group import Tokens, last_token
-from crisp_jax.models.layers import Block, RMSNorm, Rotary
+from crisp_jax.models.attention import for_every_shard
+from crisp_jax.models.kernels import paged, paged_tpu
+from crisp_jax.models.kernels.softmax import Partial
 from crisp_jax.parallel.runtime import Runtime
 
-
-class DecodingWeights(NamedTuple):
-    """A model's weights in the compute dtype, a layer apiece, laid out for decoding."""
-
-    embedding: Float[Array, "V D"]
-    blocks: list[Block]
-    norm: RMSNorm
-    unembedding: Float[Array, "V D"]
+NOWHERE = -1  # As a place in the cache, for a token that is not kept.
 
 
-def lay_out(model: Decoder, decoding: Runtime) -> DecodingWeights:
-    """Copies the weights once a rollout, so that no token has to gather or slice them."""
-    model = without_adapters(model, merge=True)
+class Pages(NamedTuple):
+    """One layer's cache. Each of the model's D copies has its own pages of L tokens."""
 
-    def place(weight: Array, axes: tuple[str | None, ...]) -> Array:
-        return decoding.constrain(weight.astype(decoding.dtype), *axes)
-
-    def block(stack: Block, i: int) -> Block:
-        return map_weights(lambda _, v: place(v[i], v.axes[1:]), stack)
-
-    stacks = zip(model.stacks, model.depths, strict=True)
-    blocks = [block(stack, i) for stack, depth in stacks for i in range(depth)]
-    embedding = place(model.embed_tokens.weight[...], ("vocab",))
-    unembedding = embedding if model.lm_head is None else place(model.unembedding, ("vocab",))
-    # The barrier stops XLA from moving this work into the decoding loop.
-    blocks = jax.lax.optimization_barrier(blocks)
-    return DecodingWeights(embedding, blocks, model.norm, unembedding)
+    keys: Float[Array, "D*pages Hkv L K"]
+    values: Float[Array, "D*pages Hkv L K"]
 
 
-def prefill(
-    model: Decoder, prompt: Tokens, runtime: Runtime
-) -> tuple[Float[Array, "B D"], list[KeysAndValues]]:
-    """Each prompt's last hidden state, and each layer's keys and values."""
-    B, P = prompt.ids.shape
+class Tables(NamedTuple):
+    """The pages that a copy's S slots read. Its W prompts each have M seats, for their slots."""
 
-    def attend(q: Array, k: Array, v: Array) -> tuple[Array, KeysAndValues]:
-        mixed = group_attention(q, k, v, prompt.length, (P, 0, 0), runtime)
-        return mixed, KeysAndValues.of(k, v)
-
-    hidden, (k, v) = model(prompt.ids, jnp.broadcast_to(jnp.arange(P), (B, P)), attend, runtime)
-    decoding = runtime.for_decoding()
-    k, v = (decoding.constrain(x, None, "batch", "heads") for x in (k, v))
-    cache = jax.lax.optimization_barrier(list(map(KeysAndValues, k, v)))
-    return last_token(hidden, prompt.length), cache
+    pages: Int[Array, "D S most"]
+    seat: Int[Array, "D S"]  # Among the W x M.
+    prompt_pages: Int[Array, "D W most"]
+    prompt_length: Int[Array, "D W"]
+    seated: Int[Array, "D W M"]  # The slot in each seat.
 
 
-def empty_cache(
-    prompt_cache: list[KeysAndValues], G: int, R: int, decoding: Runtime
-) -> list[KeysAndValues]:
-    """Room for each layer's response keys and values."""
-    like = prompt_cache[0].values
-    B, heads, _, K = like.shape
-    # XLA's CPU backend copies the whole cache for each token if it has an axis of size 1.
-    rows = (
-        (B * heads * G,)
-        if decoding.platform == "cpu" and decoding.mesh.size == 1
-        else (B, heads, G)
-    )
-    values = decoding.constrain(jnp.zeros((*rows, R, K), like.dtype), "batch", "heads")
-    return [KeysAndValues(values.mT, values)] * len(prompt_cache)
-
-
-def decode_token(
-    weights: DecodingWeights,
-    tokens: Int[Array, "B G"],
-    index: Int[Array, ""],
-    rotary: Rotary,
-    prompt_length: Int[Array, " B"],
-    prompt_cache: list[KeysAndValues],
-    cache: list[KeysAndValues],
+def store(
+    pages: Pages,
+    k: Float[Array, "D T Hkv K"],
+    v: Float[Array, "D T Hkv K"],
+    places: Int[Array, "D T"],
     decoding: Runtime,
-) -> tuple[Float[Array, "B G D"], list[KeysAndValues]]:
-    """Feeds every response its token number `index`."""
-    seen = (jnp.arange(cache[0].keys.shape[-1]) <= index)[None]
+) -> Pages:
+    """Writes each token at its place: its page's number times L, plus its index in that page."""
+    heads, own = (
+        decoding.spec(k, "batch", None, "heads"),
+        decoding.spec(pages.keys, "batch", "heads"),
+    )
+    return decoding.on_each_device(
+        lambda pages, k, v, places: _write(pages, k[0], v[0], places[0]),
+        (own, heads, heads, decoding.spec(places, "batch")),
+        own,
+    )(pages, k, v, places)
 
-    def write(old: Array, new: Array, axis: int) -> Array:
-        new = new.swapaxes(1, 2).reshape(*old.shape[:-2], -1)
-        new = jax.lax.dynamic_update_index_in_dim(old, new, index, old.ndim + axis)
-        return decoding.constrain(new, "batch", "heads")
 
-    def attend(
-        shared: KeysAndValues, own: KeysAndValues, q: Array, k: Array, v: Array
-    ) -> tuple[Array, KeysAndValues]:
-        own = KeysAndValues(write(own.keys, k, -1), write(own.values, v, -2))
-        mixed = response_attention(q[:, :, None], shared, own, prompt_length, seen, decoding)
-        return mixed[:, :, 0], own
+def cached_attention(
+    pages: Pages,
+    tables: Tables,
+    length: Int[Array, "D S"],
+    decoding: Runtime,
+    q: Float[Array, "D S H K"],
+    k: Float[Array, "D S Hkv K"],
+    v: Float[Array, "D S Hkv K"],
+) -> tuple[Float[Array, "D S H K"], Pages]:
+    """Adds each slot's token as the last of its `length`, and attends. An idle slot has 0."""
 
-    x, updated = decoding.constrain(weights.embedding[tokens], "batch"), []
-    for block, shared, own in zip(weights.blocks, prompt_cache, cache, strict=True):
-        x, own = block(x, rotary, functools.partial(attend, shared, own), decoding)
-        updated.append(own)
-    return decoding.constrain(weights.norm(x), "batch"), updated
+    def one_copy(pages: Pages, *inputs: Array) -> tuple[Array, Pages]:
+        q, k, v, tables, length = jax.tree.map(lambda x: x[0], inputs)
+        (S, H, K), (W, M), (_, Hkv, L, _) = q.shape, tables.seated.shape, pages.keys.shape
+        page, index = jnp.divmod(length - 1, L)
+        places = jnp.where(length > 0, tables.pages[jnp.arange(S), page] * L + index, NOWHERE)
+        pages = _write(pages, k, v, places)
+
+        q = q.reshape(S, Hkv, -1, K) * K**-0.5
+        own = _read(q, pages, tables.pages, length, decoding)
+        # A prompt is read once, by all of its slots' queries together.
+        together = q[tables.seated].swapaxes(1, 2).reshape(W, Hkv, -1, K)
+        shared = _read(together, pages, tables.prompt_pages, tables.prompt_length, decoding)
+        prompt, seat = jnp.divmod(tables.seat, M)
+        shared = jax.tree.map(
+            lambda x: x.reshape(W, Hkv, M, -1, *x.shape[3:])[prompt, :, seat], shared
+        )
+        return own.merge(shared).mean.reshape(1, S, H, K).astype(q.dtype), pages
+
+    heads, own = (
+        decoding.spec(q, "batch", None, "heads"),
+        decoding.spec(pages.keys, "batch", "heads"),
+    )
+    rows = decoding.spec(length, "batch")
+    k, v = (for_every_shard(x, q.shape[2], decoding) for x in (k, v))
+    attend = decoding.on_each_device(one_copy, (own, heads, heads, heads, rows, rows), (heads, own))
+    return attend(pages, q, k, v, tables, length)
+
+
+def _read(q: Array, pages: Pages, table: Array, length: Array, decoding: Runtime) -> Partial:
+    if decoding.attention == "splash":
+        return paged_tpu.read_pages(q, *pages, table, length, interpret=decoding.platform != "tpu")
+    together = len(q) if decoding.attention == "fused" else min(16, max(2, len(q) // 4))
+    return paged.read_pages(q, *pages, table, length, together=together)
+
+
+def _write(
+    pages: Pages, k: Float[Array, "T Hkv K"], v: Float[Array, "T Hkv K"], places: Int[Array, " T"]
+) -> Pages:
+    """Scatters whole rows of a flat view. For any other scatter XLA may lay the cache out anew."""
+    count, Hkv, L, K = pages.keys.shape
+    page, index = jnp.divmod(jnp.where(places == NOWHERE, count * L, places), L)
+    rows = ((page[:, None] * Hkv + jnp.arange(Hkv)) * L + index[:, None]).ravel()
+
+    def write(old: Array, new: Array) -> Array:
+        return old.reshape(-1, K).at[rows].set(new.reshape(-1, K), mode="drop").reshape(old.shape)
+
+    return Pages(write(pages.keys, k), write(pages.values, v))

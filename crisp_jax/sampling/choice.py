@@ -10,27 +10,25 @@ _BLOCK = 128
 
 
 def choose(
-    key: Array, logits: Float[Array, "G V"], *, temperature: float, top_k: int, top_p: float
-) -> tuple[Int[Array, " G"], Float[Array, " G"]]:
-    """A token for each row, and its log-probability under the distribution it was drawn from."""
-    log_probs = jax.nn.log_softmax(logits / (temperature or 1.0))
+    key: Array, logits: Float[Array, " V"], *, temperature: float, top_k: int, top_p: float
+) -> tuple[Int[Array, ""], Float[Array, ""]]:
+    """A token, and its log-probability at `temperature`, before any cut by `top_k` or `top_p`."""
+    shifted = (logits - logits.max()) / (temperature or 1.0)
+    weights = jnp.exp(shifted)
     if not temperature:
-        return log_probs.argmax(-1), log_probs.max(-1)
-    probs = truncate(jnp.exp(log_probs), top_k=top_k, top_p=top_p)
+        return logits.argmax(), -jnp.log(weights.sum())
+    kept = truncate(weights, top_k=top_k, top_p=top_p)
 
     # A block, then a token within it: exact, with far fewer random numbers than one a token.
-    blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[-1] % _BLOCK)))
-    blocks = blocks.reshape(len(probs), -1, _BLOCK)
+    blocks = jnp.pad(kept, (0, -len(kept) % _BLOCK)).reshape(-1, _BLOCK)
     block_key, token_key = jax.random.split(key)
-    masses = blocks.sum(-1)
-    block = jax.random.categorical(block_key, jnp.log(masses))
-    within = jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
-    offset = jax.random.categorical(token_key, jnp.log(within))
-    chosen = jnp.take_along_axis(within, offset[:, None], axis=1)[:, 0]
-    return block * _BLOCK + offset, jnp.log(chosen / masses.sum(-1))
+    block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)))
+    within = jnp.log(blocks[block])
+    offset = jax.random.categorical(token_key, within)
+    return block * _BLOCK + offset, within[offset] - jnp.log(weights.sum())
 
 
-def truncate(probs: Float[Array, "G V"], *, top_k: int, top_p: float) -> Float[Array, "G V"]:
+def truncate(probs: Float[Array, "... V"], *, top_k: int, top_p: float) -> Float[Array, "... V"]:
     """Zeroes all but the `top_k` likeliest, then all but the fewest that hold `top_p` of those."""
     if top_k:
         probs = _keep_largest(probs, lambda kept: kept.sum(-1) >= top_k)
@@ -41,14 +39,14 @@ def truncate(probs: Float[Array, "G V"], *, top_k: int, top_p: float) -> Float[A
 
 
 def _keep_largest(
-    probs: Float[Array, "G V"], enough: Callable[[Bool[Array, "G V"]], Bool[Array, " G"]]
-) -> Float[Array, "G V"]:
+    probs: Float[Array, "... V"], enough: Callable[[Bool[Array, "... V"]], Bool[Array, "..."]]
+) -> Float[Array, "... V"]:
     """Finds the highest cut that keeps `enough`, a bit at a time: floats order as their bits do."""
     bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
 
     def try_bit(i: Array, cut: Array) -> Array:
         higher = cut | (1 << (29 - i))
-        return jnp.where(enough(bits >= higher[:, None]), higher, cut)
+        return jnp.where(enough(bits >= higher[..., None]), higher, cut)
 
-    cut = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(probs), jnp.int32))
-    return jnp.where(bits >= cut[:, None], probs, 0)
+    cut = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(probs.shape[:-1], jnp.int32))
+    return jnp.where(bits >= cut[..., None], probs, 0)

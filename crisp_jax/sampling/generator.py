@@ -3,23 +3,22 @@
 import collections
 import json
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from crisp_jax.data.collate import coarse_size, pad_tokens
-from crisp_jax.data.inference import inference_batch_size
 from crisp_jax.models.chat import Prompt
 from crisp_jax.models.folder import ModelFolder
-from crisp_jax.parallel.batches import shard_batch
-from crisp_jax.parallel.hosts import to_host
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling.format import Format, Output
-from crisp_jax.sampling.sampler import Rollout, SamplingOptions, sample
+from crisp_jax.sampling.rollout import Rollout, SamplingOptions
+from crisp_jax.sampling.sampler import Sampler
 from data_gen.records import content_id
 
-_ROWS_PER_DEVICE = 32
+_RESPONSES_PER_SHARD = 1024  # In one queue. The more, the less its last long ones cost.
 
 
 class Generator:
@@ -81,22 +80,31 @@ class Generator:
         encoded = [self.format.encode_prompt(prompt, max_prompt_length) for prompt in prompts]
         self.cut_count += sum(item.cut for item in encoded)
         keys = _prompt_keys(prompts, seed)
-        width = coarse_size(max((len(item.prompt) for item in encoded), default=1))
-        size = inference_batch_size(len(prompts), _ROWS_PER_DEVICE // n, self.runtime)
+        longest = max((len(item.prompt) for item in encoded), default=1)
+        size = min(
+            _round_up(len(prompts)), max(1, _RESPONSES_PER_SHARD * self.runtime.batch_shards // n)
+        )
+        sampler = Sampler(
+            self.model,
+            self._automaton,
+            options,
+            self.runtime,
+            groups=size,
+            longest_prompt=_round_up(max(longest, 64)),
+        )
 
         outputs: list[list[Output]] = []
         for start in tqdm(range(0, len(prompts), size), "generating", delay=5, leave=False):
             rows = [item.prompt for item in encoded[start : start + size]]
-            batch = pad_tokens(rows, size, width), np.resize(keys[start : start + size], (size, 2))
-            rollout = sample(
-                self.model,
-                *shard_batch(batch, self.runtime),
-                self._automaton,
-                options=options,
-                runtime=self.runtime,
-            )
-            outputs += read_rollout(to_host(rollout), self.format)[: len(rows)]
+            own_keys: Any = self.runtime.replicate(np.resize(keys[start : start + size], (size, 2)))
+            rollout = sampler(self.model, rows + [[]] * (size - len(rows)), own_keys).rollout
+            outputs += read_rollout(jax.device_get(rollout), self.format)[: len(rows)]
         return outputs
+
+
+def _round_up(count: int) -> int:
+    """To a power of two, so that calls of unforeseen sizes share their programs."""
+    return 1 << max(count - 1, 0).bit_length()
 
 
 def read_rollout(rollout: Rollout, format: Format) -> list[list[Output]]:

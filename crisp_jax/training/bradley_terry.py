@@ -3,31 +3,20 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 from etils import epath
-from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.group import classify
+from crisp_jax.models.heads import classify
+from crisp_jax.objectives.bradley_terry import bradley_terry_loss
+from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.scorer import score_groups
 from crisp_jax.run import Run
-from crisp_jax.training.pairs import differences, pair_figures, pair_items
-from crisp_jax.training.supervised import Batch, Item, fit
-from crisp_jax.training.update import Mean, options_from
-
-
-def bradley_terry_loss(
-    scores: Float[Array, "B G"],
-    pairs: Float[Array, "B G G"],
-    *,
-    margins: Float[Array, "B G G"] | float = 0.0,
-    centring: float = 0.0,
-) -> Mean:
-    """The mean over pairs of -log sigmoid(s_better - s_worse - margin) + centring (s_b + s_w)²."""
-    losses = -jax.nn.log_sigmoid(differences(scores) - margins)
-    return Mean.of(losses + centring * (scores[:, :, None] + scores[:, None, :]) ** 2, pairs)
+from crisp_jax.training.pairs import pair_figures, pair_items, sides
+from crisp_jax.training.supervised import fit
+from crisp_jax.training.supervised_step import Batch, Item
+from crisp_jax.training.update import options_from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +25,10 @@ class BradleyTerry:
     centring: float = 0.0
 
     def __call__(self, model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
-        scores, pairs = classify(model, batch.group, runtime)[..., 0], batch.targets["pairs"]
-        margins = self.margin * batch.targets["gap"]
-        return {
-            "loss": bradley_terry_loss(scores, pairs, margins=margins, centring=self.centring),
-            "pair_accuracy": Mean.of(differences(scores) > 0, pairs),
-        }
+        better, worse = sides(classify(model, batch.pack, runtime)[..., 0], batch)
+        pairs, margins = batch.targets["pairs"], self.margin * batch.targets["gap"]
+        loss = bradley_terry_loss(better, worse, pairs, margins=margins, centring=self.centring)
+        return {"loss": loss, "pair_accuracy": Mean.of(better > worse, pairs)}
 
 
 def train_reward_model(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:

@@ -127,11 +127,13 @@ class Checkpoints:
 
 
 def _as_tree(state: TrainState) -> dict[str, Any]:
-    return state._asdict() | {"adam": state.adam._asdict()}
+    tree = state._asdict() | {"adam": state.adam._asdict()}
+    return {name: part for name, part in tree.items() if part is not None}
 
 
 @jax.jit
 def _checksum(state: TrainState) -> jax.Array:
     """The wrapping sum of all 32-bit words, which is the same on any mesh."""
-    words = (jax.lax.bitcast_convert_type(x, jnp.uint32) for x in jax.tree.leaves(state))
+    leaves = (x.astype(int) if x.dtype == bool else x for x in jax.tree.leaves(state))
+    words = (jax.lax.bitcast_convert_type(x, jnp.uint32) for x in leaves)
     return jnp.stack([x.sum() for x in words]).sum()

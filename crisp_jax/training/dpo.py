@@ -8,14 +8,16 @@ from ml_collections import ConfigDict
 
 from crisp_jax.data.inference import map_groups
 from crisp_jax.models.decoder import Decoder
+from crisp_jax.models.heads import response_log_probs
+from crisp_jax.objectives.bradley_terry import bradley_terry_loss
+from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.run import Run
 from crisp_jax.sampling.format import Format
-from crisp_jax.training.bradley_terry import bradley_terry_loss
-from crisp_jax.training.pairs import differences, pair_figures, pair_items
-from crisp_jax.training.policy_text import encode_replies, policy_notes, reply_log_probs
-from crisp_jax.training.supervised import Batch, Item, fit
-from crisp_jax.training.update import Mean
+from crisp_jax.training.pairs import pair_figures, pair_items, sides
+from crisp_jax.training.policy_text import encode_replies, policy_notes
+from crisp_jax.training.supervised import fit
+from crisp_jax.training.supervised_step import Batch, Item
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +27,11 @@ class DPO:
     beta: float = 0.1
 
     def __call__(self, model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
-        log_ratios = reply_log_probs(model, batch.group, runtime) - batch.targets["reference"]
-        pairs = batch.targets["pairs"]
+        log_ratios = response_log_probs(model, batch.pack, runtime) - batch.targets["reference"]
+        (better, worse), pairs = sides(self.beta * log_ratios, batch), batch.targets["pairs"]
         return {
-            "loss": bradley_terry_loss(self.beta * log_ratios, pairs),
-            "pair_accuracy": Mean.of(differences(log_ratios) > 0, pairs),
+            "loss": bradley_terry_loss(better, worse, pairs),
+            "pair_accuracy": Mean.of(better > worse, pairs),
         }
 
 
@@ -43,7 +45,7 @@ def train_dpo(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
     )
 
     def log_probs(model: Decoder, items: Sequence[Item]) -> list:
-        return map_groups(reply_log_probs, model, [item.group for item in items], run.runtime)
+        return map_groups(response_log_probs, model, [item.group for item in items], run.runtime)
 
     def add_reference(model: Decoder, items: Sequence[Item]) -> list[Item]:
         """One pass ahead of training, so that no second model stays in memory."""

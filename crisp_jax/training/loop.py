@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 from etils import epath
-from jaxtyping import Array
 
 from crisp_jax.metrics import MetricsLog
 from crisp_jax.parallel.chips import peak_flops
 from crisp_jax.parallel.hosts import Preempted, watch_for_sigterm
+from crisp_jax.parallel.programs import Program, compile_ahead
 from crisp_jax.training.checkpoints import Checkpoints
 from crisp_jax.training.progress import Progress, is_due
 from crisp_jax.training.stage import Stage
+from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState
 
 _log = logging.getLogger(__name__)
@@ -27,8 +28,9 @@ class Task:
 
     last_step: int
     eval_every: int
+    programs: Callable[[TrainState], Iterable[Program]]  # Every shape that a step may run.
     batches: Callable[[int], Iterator[Any]]  # From a step on.
-    step: Callable[[TrainState, Any], tuple[TrainState, Mapping[str, Array]]]
+    step: Callable[[TrainState, Any], tuple[TrainState, Tally]]
     validate: Callable[[TrainState], Mapping[str, Any]]
     save_model: Callable[[TrainState, epath.Path], None]
 
@@ -50,6 +52,8 @@ def train(task: Task, state: TrainState, stage: Stage) -> TrainState:
         start = int(state.step)
         if start:
             _log.info("%s: continuing from step %d", stage.name, start)
+        if start < task.last_step:
+            compile_ahead(task.programs(state))
         peak = peak_flops(list(stage.run.runtime.mesh.devices.flat))
         progress = Progress(stage.name, start, task.last_step, log, config.logging.every, peak)
         stack.enter_context(progress.bar)

@@ -8,20 +8,21 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.group import classify
+from crisp_jax.models.heads import classify
+from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.grounding import grounding_prompt
 from crisp_jax.rewards.scorer import score_groups
 from crisp_jax.run import Run
 from crisp_jax.statistics import bootstrap, macro_f1
-from crisp_jax.training.supervised import Batch, Item, fit
-from crisp_jax.training.update import Mean
+from crisp_jax.training.supervised import fit
+from crisp_jax.training.supervised_step import Batch, Item
 
 
 def grounding_objective(model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
     """The mean cross-entropy over rationales."""
-    logits, labels = classify(model, batch.group, runtime), batch.targets["grounded"].astype(int)
-    present = batch.group.responses.length > 0
+    logits, labels = classify(model, batch.pack, runtime), batch.targets["grounded"].astype(int)
+    present = batch.pack.is_last
     return {
         "loss": Mean.of(optax.softmax_cross_entropy_with_integer_labels(logits, labels), present),
         "accuracy": Mean.of(logits.argmax(-1) == labels, present),

@@ -5,13 +5,14 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from crisp_jax.data.examples import Example
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.statistics import clustered_interval, wins
-from crisp_jax.training.supervised import Item
+from crisp_jax.training.supervised_step import Batch, Item
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +44,11 @@ def pair_items(
     return items, dropped
 
 
-def differences(scores: Float[Array, "B G"]) -> Float[Array, "B G G"]:
-    """[b, i, j] = s_i - s_j: each response is scored once, however many pairs hold it."""
-    return scores[:, :, None] - scores[:, None, :]
+def sides(
+    scores: Float[Array, "N T"], batch: Batch
+) -> tuple[Float[Array, "N T 1"], Float[Array, "N T J"]]:
+    """The scores of each pair's better and worse response. One in many pairs is scored once."""
+    return scores[..., None], jax.vmap(lambda row, at: row[at])(scores, batch.targets["rivals"])
 
 
 def pair_figures(items: Sequence[Item], scores: Sequence[np.ndarray]) -> dict[str, float]:

@@ -1,17 +1,11 @@
-"""Given replies as a policy's own tokens, and their likelihood: what SFT and DPO share."""
+"""Given replies as a policy's own tokens: what SFT and DPO share."""
 
-import functools
 from typing import Any
 
-import jax
-from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from crisp_jax.data.examples import Example
 from crisp_jax.models.chat import EncodedGroup
-from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.group import Group, token_log_probs
-from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling.format import Format
 
 
@@ -31,10 +25,3 @@ def encode_replies(
     room = policy.max_response_length - 1
     cut = prompt.cut + sum(len(ids) > room for ids in replies)
     return EncodedGroup(prompt.prompt, [[*ids[:room], end_id] for ids in replies], cut)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def reply_log_probs(model: Decoder, group: Group, runtime: Runtime) -> Float[Array, "B G"]:
-    """The log-probability of each whole response."""
-    log_probs, _ = token_log_probs(model, group, runtime)
-    return log_probs.sum(-1, where=group.responses.mask)

@@ -3,14 +3,13 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-import jax
-from jaxtyping import Array
 from tqdm import tqdm
 
 from crisp_jax.metrics import MetricsLog
 from crisp_jax.parallel.hosts import is_leader
+from crisp_jax.training.tally import Tally
 from data_gen.errors import InputError
 
 _MOST_SKIPS = 10
@@ -38,11 +37,11 @@ class Progress:
             disable=not is_leader(),
         )
         self._name, self._log, self._every, self._last = name, log, every, last
-        self._pending: tuple[int, Mapping[str, Array]] | None = None
+        self._pending: tuple[int, Tally] | None = None
         self._clock = time.perf_counter()
         self._skips, self._start = 0, start
 
-    def add(self, step: int, metrics: Mapping[str, Array]) -> None:
+    def add(self, step: int, metrics: Tally) -> None:
         self._read()
         self._pending = step, metrics
 
@@ -57,7 +56,7 @@ class Progress:
         if self._pending is None:
             return
         (step, metrics), self._pending = self._pending, None
-        values = {name: value.item() for name, value in jax.device_get(dict(metrics)).items()}
+        values = metrics.read()
         seconds = time.perf_counter() - self._clock
         self._clock += seconds
         values |= {"step_seconds": seconds, "tokens_per_second": values["tokens"] / seconds}

@@ -7,19 +7,20 @@ from ml_collections import ConfigDict
 
 from crisp_jax.data.inference import map_groups
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.group import token_log_probs
+from crisp_jax.models.heads import response_log_probs, token_log_probs
+from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.run import Run
 from crisp_jax.sampling.format import Format
-from crisp_jax.training.policy_text import encode_replies, policy_notes, reply_log_probs
-from crisp_jax.training.supervised import Batch, Item, fit
-from crisp_jax.training.update import Mean
+from crisp_jax.training.policy_text import encode_replies, policy_notes
+from crisp_jax.training.supervised import fit
+from crisp_jax.training.supervised_step import Batch, Item
 
 
 def sft_objective(model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
     """The mean negative log-likelihood over response tokens."""
-    log_probs, _ = token_log_probs(model, batch.group, runtime)
-    return {"loss": Mean.of(-log_probs, batch.group.responses.mask)}
+    log_probs, _ = token_log_probs(model, batch.pack, runtime)
+    return {"loss": Mean.of(-log_probs, batch.pack.in_response)}
 
 
 def train_sft(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
@@ -38,7 +39,7 @@ def train_sft(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
 
     def measure(model: Decoder, items: Sequence[Item]) -> dict[str, float]:
         groups = [item.group for item in items]
-        sums = map_groups(reply_log_probs, model, groups, run.runtime)
+        sums = map_groups(response_log_probs, model, groups, run.runtime)
         tokens = sum(len(ids) for group in groups for ids in group.responses)
         return {"loss": -sum(float(values.sum()) for values in sums) / tokens}
 

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from crisp_configs import differences
+from crisp_jax.config import LATER_KEYS
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.run import Run
 from crisp_jax.storage import explain_full_disk, is_remote, parse, read_json, write_json
@@ -19,7 +20,13 @@ VERSION = 1
 # These change how a run is computed or watched, or where it ends, but not what it is.
 _MAY_CHANGE = (
     *("mesh", "remat", "attention", "logit_chunk", "compilation_cache", "logging", "checkpoint"),
-    *("micro_batch_size", "rollout_micro_batch_size", "score_micro_batch_size"),
+    *(
+        "row_tokens",
+        "slots",
+        "micro_batch_size",
+        "rollout_micro_batch_size",
+        "score_micro_batch_size",
+    ),
     *("steps", "epochs", "responses", "eval_every", "eval_prompts"),
 )
 _SHARED = ("seed", "init_from", "data", "planted", "mesh", "runtime", "logging", "checkpoint")
@@ -67,6 +74,8 @@ class Stage:
         record = parse(path, read_json(path, VERSION), _Record).model_dump(exclude_none=True)
         if not ("results" in record or saved_steps(checkpoints)):
             return {}  # An attempt that left nothing binds nobody.
+        for section in LATER_KEYS.keys() & record["settings"].keys():
+            record["settings"][section] = LATER_KEYS[section] | record["settings"][section]
         if refused := differences(record["settings"], self._settings, ignore=_MAY_CHANGE):
             raise InputError(
                 f"{self.folder} was started with other settings or inputs:\n  "

@@ -1,95 +1,33 @@
 """Trains on a fixed set of groups: the part that Bradley–Terry, NGS, SFT and DPO share."""
 
-import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
-import jax
-import numpy as np
 from etils import epath
-from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from crisp_jax.data.buckets import plan_buckets
-from crisp_jax.data.collate import Shape, collate_groups, group_shape
-from crisp_jax.data.examples import Example, fingerprint, held_out_places, in_split
+from crisp_jax.data.examples import fingerprint, held_out_places, in_split
 from crisp_jax.data.pipeline import epoch_batches, feed, steps_per_epoch
-from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
-from crisp_jax.models.flops import batch_flops
 from crisp_jax.models.folder import ModelFolder
-from crisp_jax.models.group import Group
-from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.run import Run
 from crisp_jax.training.loop import Task, train
 from crisp_jax.training.stage import Stage
+from crisp_jax.training.supervised_step import Item, SupervisedStep
 from crisp_jax.training.update import (
-    Mean,
+    Objective,
     Schedule,
     TrainState,
     UpdateOptions,
+    Updater,
     initial_state,
     options_from,
-    update,
 )
 from data_gen.errors import InputError
 
 _log = logging.getLogger(__name__)
-
-
-class Item(NamedTuple):
-    """An example as ids. Each axis of each target runs over its responses."""
-
-    example: Example
-    group: EncodedGroup
-    targets: dict[str, np.ndarray]
-
-
-class Batch(NamedTuple):
-    group: Group
-    targets: dict[str, Array]
-
-
-class Objective(Protocol):
-    """A loss with its settings. It is a static argument of the step, so it must be hashable."""
-
-    def __call__(self, model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]: ...
-
-
-@functools.partial(
-    jax.jit, static_argnames=("objective", "options", "runtime"), donate_argnames="state"
-)
-def supervised_step(
-    state: TrainState,
-    model: Decoder,
-    batch: Batch,
-    schedule: Schedule,
-    *,
-    objective: Objective,
-    options: UpdateOptions,
-    runtime: Runtime,
-) -> tuple[TrainState, dict[str, Array]]:
-    loss = functools.partial(objective, runtime=runtime)
-    state, metrics = update(loss, state, model, batch, schedule, options, runtime)
-    return state._replace(step=state.step + 1), metrics | {
-        "tokens": batch.group.token_count,
-        "padding_share": batch.group.padding_share,
-        "flops": batch_flops(model, batch.group, backward=True),
-    }
-
-
-def collate(items: Sequence[Item], chosen: Sequence[int | None], shape: Shape) -> Batch:
-    """The chosen items as one batch. None is an empty row, whose targets are zero."""
-    groups = [None if i is None else items[i].group for i in chosen]
-    targets: dict[str, Any] = {}
-    for name, first in items[0].targets.items():
-        targets[name] = np.zeros((len(chosen), *[shape[1]] * first.ndim), np.float32)
-        for row, i in enumerate(chosen):
-            if i is not None:
-                value = items[i].targets[name]
-                targets[name][(row, *map(slice, value.shape))] = value
-    return Batch(collate_groups(groups, len(chosen), shape), targets)
 
 
 def fit(
@@ -118,16 +56,15 @@ def fit(
         prepare: adds targets that come from the starting weights.
     """
     section, runtime = run.config[name], run.runtime
-    check_batch(section, name, runtime)
     examples = [item.example for item in items]
     if not in_split(examples, "train"):
         raise InputError(
             f"{run.data_path} leaves {name} nothing to train on: all is held out, or was cut "
             "until its pairs were identical. Add data, or raise max_response_length."
         )
-    shapes = [group_shape(item.group) for item in items if item.example.split == "train"]
+    groups = [item.group for item in items if item.example.split == "train"]
     buckets = plan_buckets(
-        shapes, max_buckets=run.config.data.buckets, batch_size=section.batch_size
+        groups, max_buckets=run.config.data.buckets, batch_size=section.batch_size
     )
     planned = section.epochs * steps_per_epoch(buckets, section.batch_size)
     last_step = section.steps or planned
@@ -138,7 +75,7 @@ def fit(
 
     with stage.running():
         cut = sum(item.group.cut for item in items)
-        _log.info("%s: training %s on %d prompts", name, describe(source, section), len(shapes))
+        _log.info("%s: training %s on %d prompts", name, describe(source, section), len(groups))
         if cut:
             _log.info("%s: %d prompts or responses were cut to fit", name, cut)
         tuning = options_from(Tuning, section)
@@ -151,13 +88,12 @@ def fit(
             for split in ("validation", "test")
         )
         schedule = runtime.replicate(Schedule(section.learning_rate, max(planned, last_step)))
-        options = options_from(UpdateOptions, section)
-        batches = epoch_batches(
-            buckets,
-            batch_size=section.batch_size,
-            seed=run.config.seed,
-            multiple=section.micro_batch_size or runtime.batch_shards,
+        updater = Updater(model, objective, schedule, options_from(UpdateOptions, section), runtime)
+        state = initial_state(params, run.config.seed, runtime)
+        step = SupervisedStep(
+            updater, state, training, section.batch_size, section.micro_batch_size
         )
+        batches: Any = epoch_batches(buckets, batch_size=section.batch_size, seed=run.config.seed)
 
         def figures(state: TrainState, items: Sequence[Item]) -> dict[str, float]:
             return measure(with_weights(model, state.params), items) if items else {}
@@ -168,27 +104,17 @@ def fit(
         task = Task(
             last_step=last_step,
             eval_every=section.eval_every,
+            programs=step.programs,
             batches=lambda start: feed(
-                batches, functools.partial(collate, training), start, runtime
+                lambda n: step.collate([training[i] for i in batches[n]]), start
             ),
-            step=lambda state, batch: supervised_step(
-                state, model, batch, schedule, objective=objective, options=options, runtime=runtime
-            ),
+            step=step,
             validate=lambda state: figures(state, validation),
             save_model=save_model,
         )
-        state = train(task, initial_state(params, run.config.seed, runtime), stage)
+        state = train(task, state, stage)
         results = figures(state, test or validation) | {"cut_count": cut}
         return stage.finish(last_step, {f"{name}.{key}": value for key, value in results.items()})
-
-
-def check_batch(section: ConfigDict, name: str, runtime: Runtime) -> None:
-    runtime.check_batch(
-        f"{name}.batch_size",
-        section.batch_size,
-        f"{name}.micro_batch_size",
-        section.micro_batch_size,
-    )
 
 
 def describe(source: ModelFolder, section: ConfigDict) -> str:

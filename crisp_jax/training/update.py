@@ -1,9 +1,8 @@
 """One optimiser update, for any objective: accumulate, clip, AdamW."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,36 +10,25 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from crisp_jax.models.decoder import Decoder, Weights, named_weights, with_weights
-from crisp_jax.parallel.batches import split_batch
+from crisp_jax.objectives.mean import Mean
+from crisp_jax.parallel.programs import Program, zeros_like
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.training.tally import Tally
 
 T = TypeVar("T")
 
 
-class Mean(NamedTuple):
-    """A mean as a sum and a weight, which add up exactly over uneven micro-batches."""
+class Objective(Protocol):
+    """Named means over one round. The one called "loss" is minimised, and all are logged.
 
-    total: Float[Array, ""]
-    weight: Float[Array, ""]
+    It is a static argument of a compiled program, so it must be hashable.
+    """
 
-    @classmethod
-    def of(cls, values: ArrayLike, weights: Array) -> "Mean":
-        """The weighted mean. A value with no weight may be anything, NaN included."""
-        weights = weights.astype(jnp.float32)
-        return cls(jnp.sum(jnp.where(weights > 0, values, 0) * weights), weights.sum())
-
-    @property
-    def value(self) -> Float[Array, ""]:
-        return self.total / jnp.where(self.weight > 0, self.weight, 1)
-
-
-# A loss gives named means. The one called "loss" is minimised, and all are logged.
-Loss = Callable[[Decoder, T], dict[str, Mean]]
+    def __call__(self, model: Decoder, batch: Any, runtime: Runtime) -> dict[str, Mean]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UpdateOptions:
-    micro_batch_size: int = 0
     schedule: str = "constant"
     warmup_share: float = 0.0
     final_share: float = 0.1
@@ -70,24 +58,20 @@ class TrainState(NamedTuple):
     params: Weights
     adam: optax.ScaleByAdamState
     key: UInt32[Array, " 2"]
-
-
-def state_shardings(params: Mapping[str, Any], runtime: Runtime) -> TrainState:
-    """Adam's moments lie as their weights do."""
-    whole: Any = runtime.sharding()
-    weights: Any = {name: weight.sharding for name, weight in params.items()}
-    return TrainState(whole, weights, optax.ScaleByAdamState(whole, weights, weights), whole)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _zeros(shape: tuple[int, ...], sharding: Any) -> Array:
-    return jax.lax.with_sharding_constraint(jnp.zeros(shape), sharding)
+    carried: dict[str, Array] | None = None  # Unfinished work that the next step takes up.
 
 
 def initial_state(params: Weights, seed: int, runtime: Runtime) -> TrainState:
-    mu, nu = ({n: _zeros(w.shape, w.sharding) for n, w in params.items()} for _ in range(2))
-    step, count, key = runtime.replicate([jnp.array(0), jnp.array(0), jax.random.PRNGKey(seed)])
-    return TrainState(step, params, optax.ScaleByAdamState(count, mu, nu), key)
+    """Adam's moments lie as their weights do."""
+    step, count, key = runtime.replicate([0, 0, jax.random.PRNGKey(seed)])
+    adam = optax.ScaleByAdamState(count, zeros_like(params), zeros_like(params))
+    return TrainState(step, params, adam, key)
+
+
+def abstract_state(params: Weights, runtime: Runtime) -> TrainState:
+    count = runtime.abstract("int32")
+    adam = optax.ScaleByAdamState(count, params, params)
+    return TrainState(count, params, adam, runtime.abstract("uint32", (2,)))
 
 
 def learning_rate(step: Array, schedule: Schedule, options: UpdateOptions) -> Float[Array, ""]:
@@ -103,56 +87,92 @@ def learning_rate(step: Array, schedule: Schedule, options: UpdateOptions) -> Fl
     return share * schedule.learning_rate
 
 
-def gradients(
-    loss: Loss[T], params: Weights, model: Decoder, batch: T, micro_size: int, runtime: Runtime
-) -> tuple[Weights, dict[str, Array]]:
-    """The gradient of the whole batch's mean loss, computed `micro_size` prompts at a time."""
+@dataclasses.dataclass(frozen=True)
+class Updater:
+    """Takes the gradient of each round, adds them up, and applies the sum.
 
-    def summed(params: Weights, piece: T) -> tuple[Array, dict[str, Mean]]:
-        means = loss(with_weights(model, params), piece)
+    `model` holds the frozen weights, and a state's `params` the trained ones.
+    """
+
+    model: Decoder
+    objective: Objective
+    schedule: Schedule
+    options: UpdateOptions
+    runtime: Runtime
+
+    def __call__(self, state: TrainState, rounds: Iterable[Any], tally: Tally) -> TrainState:
+        """One update, even with no round, unless its loss or gradient is not finite."""
+        grads, loss = self.gradients(state.params, rounds, tally)
+        static = {"options": self.options, "runtime": self.runtime}
+        state, means = _apply(state, self.model, grads, loss, self.schedule, **static)
+        tally.add(means)
+        return state
+
+    def gradients(
+        self, params: Weights, rounds: Iterable[Any], tally: Tally
+    ) -> tuple[Weights, Mean]:
+        """The gradient of the loss's total over all rounds, and that loss."""
+        sums, static = None, {"objective": self.objective, "runtime": self.runtime}
+        for batch in rounds:
+            own, means = _round_gradients(params, self.model, batch, **static)
+            tally.add(means)
+            if sums is not None:
+                jax.block_until_ready(sums[1])  # Each round in the queue holds a whole gradient.
+            sums = own if sums is None else _add(sums, own)
+            del own
+        return zeros_like(self._sums(params)) if sums is None else sums
+
+    def programs(self, state: TrainState, rounds: Iterable[Any]) -> Iterator[Program]:
+        static: dict[str, Any] = {"objective": self.objective, "runtime": self.runtime}
+        for batch in rounds:
+            yield Program(_round_gradients, (state.params, self.model, batch), static)
+        sums, static = self._sums(state.params), {"options": self.options, "runtime": self.runtime}
+        yield Program(_add, (sums, sums), {})
+        yield Program(_apply, (state, self.model, *sums, self.schedule), static)
+
+    def _sums(self, params: Weights) -> tuple[Weights, Mean]:
+        return params, Mean(*[self.runtime.abstract("float32")] * 2)
+
+
+@jax.jit
+def next_step(step: Int[Array, ""]) -> Int[Array, ""]:
+    return step + 1
+
+
+@jax.jit(static_argnames=("objective", "runtime"))
+def _round_gradients(
+    params: Weights, model: Decoder, batch: Any, *, objective: Objective, runtime: Runtime
+) -> tuple[tuple[Weights, Mean], dict[str, Mean]]:
+    def total(params: Weights) -> tuple[ArrayLike, dict[str, Mean]]:
+        means = objective(with_weights(model, params), batch, runtime)
         return means["loss"].total, means
 
-    def one_piece(piece: T) -> tuple[Weights, dict[str, Mean]]:
-        grads, means = jax.grad(summed, has_aux=True)(params, piece)
-        return like_weights(grads, model, runtime), means
-
-    if 0 < micro_size < len(jax.tree.leaves(batch)[0]):
-        pieces = split_batch(batch, micro_size, runtime)
-        shapes = jax.eval_shape(one_piece, jax.tree.map(lambda x: x[0], pieces))
-        (grads, means), _ = jax.lax.scan(
-            lambda total, piece: (jax.tree.map(jnp.add, total, one_piece(piece)), None),
-            jax.tree.map(jnp.zeros_like, shapes),
-            pieces,
-        )
-    else:
-        grads, means = one_piece(batch)
-    share = Mean(jnp.ones(()), means["loss"].weight).value
-    return optax.tree.scale(share, grads), {name: mean.value for name, mean in means.items()}
+    grads, means = jax.grad(total, has_aux=True)(params)
+    loss = Mean(*(jnp.asarray(x, jnp.float32) for x in means.pop("loss")))
+    return (_like_weights(grads, model, runtime), loss), means
 
 
-def like_weights(values: Weights, model: Decoder, runtime: Runtime) -> Weights:
-    """Lays each value out as the weight of the same name."""
-    weights = named_weights(model)
-    return {name: runtime.constrain(x, *weights[name].axes) for name, x in values.items()}
+@jax.jit(donate_argnums=0)
+def _add(sums: T, more: T) -> T:
+    return jax.tree.map(jnp.add, sums, more)
 
 
-def update(
-    loss: Loss[T],
+@jax.jit(static_argnames=("options", "runtime"), donate_argnames="state")
+def _apply(
     state: TrainState,
     model: Decoder,
-    batch: T,
+    grads: Weights,
+    loss: Mean,
     schedule: Schedule,
+    *,
     options: UpdateOptions,
     runtime: Runtime,
-) -> tuple[TrainState, dict[str, Array]]:
-    """Applies one update, unless its loss or gradient is not finite. The caller counts steps.
-
-    `model` holds the frozen weights, and `state.params` the trained ones.
-    """
-    grads, metrics = gradients(loss, state.params, model, batch, options.micro_batch_size, runtime)
-    norm = optax.tree.norm(grads)
+) -> tuple[TrainState, dict[str, Mean]]:
+    scale = loss._replace(total=1.0).value
+    norm = scale * optax.tree.norm(grads)
     if options.max_grad_norm:
-        grads = optax.tree.scale(jnp.minimum(1, options.max_grad_norm / norm), grads)
+        scale *= jnp.minimum(1, options.max_grad_norm / norm)
+    grads = optax.tree.scale(scale, grads)
     direction, adam = optax.scale_by_adam(options.b1, options.b2).update(grads, state.adam)
     if options.weight_decay:
         matrices = {name: not name.endswith(("norm.weight", "bias")) for name in grads}
@@ -161,8 +181,20 @@ def update(
     rate = learning_rate(state.step, schedule, options)
     params = optax.apply_updates(state.params, optax.tree.scale(-rate, direction))
 
-    finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+    finite = jnp.isfinite(norm) & jnp.isfinite(loss.value)
     params, adam = optax.tree.where(finite, (params, adam), (state.params, state.adam))
-    params, mu, nu = (like_weights(x, model, runtime) for x in (params, adam.mu, adam.nu))
-    metrics |= {"grad_norm": norm, "learning_rate": rate, "skipped": 1.0 - finite}
-    return state._replace(params=params, adam=adam._replace(mu=mu, nu=nu)), metrics
+    params, mu, nu = (_like_weights(x, model, runtime) for x in (params, adam.mu, adam.nu))
+    figures = {
+        "loss": loss.value,
+        "grad_norm": norm,
+        "learning_rate": rate,
+        "skipped": 1.0 - finite,
+    }
+    means = {name: Mean(value, 1.0) for name, value in figures.items()}
+    return state._replace(params=params, adam=adam._replace(mu=mu, nu=nu)), means
+
+
+def _like_weights(values: Weights, model: Decoder, runtime: Runtime) -> Weights:
+    """Lays each value out as the weight of the same name."""
+    weights = named_weights(model)
+    return {name: runtime.constrain(x, *weights[name].axes) for name, x in values.items()}

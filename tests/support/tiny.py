@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from crisp_jax.data.collate import collate_groups
+from crisp_jax.data.packing import Packer
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
@@ -101,15 +101,20 @@ def torch_model(folder, labels=0):
 
 
 def random_groups(count, seed=0, shape=(7, 3, 5)):
-    """Groups of uneven lengths, and their batch."""
+    """Groups of uneven lengths, up to `shape` = (P, G, R)."""
     rng = np.random.default_rng(seed)
     P, G, R = shape
 
     def ids(longest):
         return rng.integers(0, 350, rng.integers(1, longest + 1)).tolist()
 
-    groups = [EncodedGroup(ids(P), [ids(R) for _ in range(G)]) for _ in range(count)]
-    return groups, collate_groups(groups, count, shape)
+    return [EncodedGroup(ids(P), [ids(R) for _ in range(G)]) for _ in range(count)]
+
+
+def one_pack(groups, length, runtime):
+    """Groups that fit one round, on the host, and where each lies."""
+    (layout,) = Packer((length,), runtime).layouts(groups)
+    return layout
 
 
 def torch_log_probs(model, prompt, response, temperature=1.0):

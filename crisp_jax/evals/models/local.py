@@ -6,20 +6,16 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 from scipy.special import softmax
 
 from crisp_jax.data.inference import map_groups
 from crisp_jax.evals.models.base import Choice, Model, Named
 from crisp_jax.evals.models.memo import Computed, request_key
 from crisp_jax.models.chat import Prompt
-from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.folder import CALIBRATION_FILE, ModelFolder
-from crisp_jax.models.group import Group, token_log_probs
-from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.models.heads import response_log_probs
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.scorer import Scorer, scorer_limits
 from crisp_jax.sampling.format import Output
@@ -109,7 +105,7 @@ class LocalModel(_Checkpoint, Model):
                 )
                 for prompt, labels in batch
             ]
-            rows = map_groups(_label_log_probs, generator.model, groups, self.session.runtime)
+            rows = map_groups(response_log_probs, generator.model, groups, self.session.runtime)
             return [
                 Computed(softmax(row.astype(float)).tolist(), bool(group.cut))
                 for row, group in zip(rows, groups, strict=True)
@@ -145,11 +141,6 @@ class LocalModel(_Checkpoint, Model):
         rows = max(1, _ROWS_PER_SHARD // options.get("n", 1))
         stored = self._remembered("answers", settings, prompts, generate, rows)
         return [[Output(*output) for output in outputs] for outputs in stored]
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _label_log_probs(model: Decoder, group: Group, runtime: Runtime) -> Float[Array, "B G"]:
-    return token_log_probs(model, group, runtime)[0].sum(-1, where=group.responses.mask)
 
 
 @dataclasses.dataclass

@@ -5,52 +5,58 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from crisp_jax.data import planted
 from crisp_jax.models.decoder import Weights
-from crisp_jax.parallel.hosts import to_host
 from crisp_jax.sampling.generator import read_rollout
 from crisp_jax.statistics import clustered_interval
-from crisp_jax.training.grpo.programs import Programs
+from crisp_jax.training.grpo.step import GrpoStep
+from crisp_jax.training.tally import Tally
 
 Sample = dict[str, Any]
 
 
 def sample_held_out(
-    programs: Programs, params: Weights, places: Sequence[int], *, audit: bool = False
+    step: GrpoStep, params: Weights, places: Sequence[int], *, audit: bool = False
 ) -> list[Sample]:
     """One row for each response. Any two calls draw the same random numbers, so they pair up.
+
+    An invalid response is not scored, and its figures are None.
 
     With `audit`, the host also splits and tokenises each response's text. A row then says how
     that would have changed its score and its validity.
     """
-    key = programs.runtime.replicate(jax.random.PRNGKey(programs.config.seed + 1))
-    samples = []
-    for number, batch in enumerate(programs.batches_of(places)):
-        rollout = programs.sample(params, batch, key, programs.runtime.replicate(jnp.array(number)))
-        rewards = to_host(programs.reward(batch, rollout, on_device=programs.on_device)[0])
-        by_text = rewards
-        if audit and number == 0:
-            by_text = to_host(programs.reward(batch, rollout, on_device=False)[0])
-        outputs = read_rollout(to_host(rollout), programs.format)
-        for row, place in enumerate(to_host(batch.places)):
-            for column, output in enumerate(outputs[row] if place >= 0 else ()):
-                example, at = dataclasses.asdict(programs.examples[place]), (row, column)
-                sample = {key: example[key] for key in ("cluster", "culture", "norm", "prompt")}
-                sample |= output._asdict() | {
-                    "valid": bool(rewards.valid[at]),
-                    "score": float(rewards.score[at]),
-                    "reward": float(rewards.total[at]),
-                    "grounded": None
-                    if programs.scorers.ngs is None
-                    else float(rewards.grounded[at]),
-                }
-                if by_text is not rewards:
-                    sample["retokenised_gap"] = float(abs(by_text.total[at] - rewards.total[at]))
-                    sample["split_differs"] = bool(by_text.valid[at] != rewards.valid[at])
-                samples.append(sample)
+    key = step.runtime.replicate(jax.random.PRNGKey(step.config.seed + 1))
+    samples, B, has_ngs = [], step.config.grpo.batch_size, len(step.texts.judges) > 1
+    for first in range(0, len(places), B):
+        chosen = places[first : first + B]
+        sampled = step.sample(params, key, chosen, first + np.arange(B))
+        rollout = step.take(sampled.rollout, np.arange(B))
+        rewards = by_text = jax.device_get(
+            step.reward(chosen, rollout, Tally(), on_device=step.on_device)
+        )
+        if audit and first == 0:
+            by_text = jax.device_get(step.reward(chosen, rollout, Tally(), on_device=False))
+        outputs = read_rollout(jax.device_get(rollout), step.texts.format)
+        for row, column in np.ndindex(len(chosen), len(outputs[0])):
+            example, at = dataclasses.asdict(step.texts.examples[chosen[row]]), (row, column)
+            valid = bool(rewards.valid[at])
+            sample = {key: example[key] for key in ("cluster", "culture", "norm", "prompt")}
+            sample |= outputs[row][column]._asdict() | {
+                "valid": valid,
+                "score": float(rewards.score[at]) if valid else None,
+                "reward": float(rewards.total[at]) if valid else None,
+                "grounded": float(rewards.grounded[at]) if valid and has_ngs else None,
+            }
+            if by_text is not rewards:
+                gap, differs = (
+                    abs(by_text.total[at] - rewards.total[at]),
+                    bool(by_text.valid[at]) != valid,
+                )
+                sample["retokenised_gap"] = float(gap) if valid and not differs else None
+                sample["split_differs"] = differs
+            samples.append(sample)
     return samples
 
 
@@ -63,7 +69,7 @@ def summarise(samples: Sequence[Sample], *, check_planted: bool) -> dict[str, fl
             figures[name] = float(np.mean(values))
     if audited := [sample for sample in samples if "split_differs" in sample]:
         figures["split_differs_share"] = float(np.mean([s["split_differs"] for s in audited]))
-        changed = [s["valid"] and s["retokenised_gap"] > 1e-3 for s in audited]
+        changed = [(s["retokenised_gap"] or 0) > 1e-3 for s in audited]
         figures["retokenised_share"] = float(np.mean(changed))
     if valid:
         interval = clustered_interval([s["reward"] for s in valid], [s["cluster"] for s in valid])

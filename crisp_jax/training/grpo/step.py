@@ -1,253 +1,186 @@
-"""The compiled programs of a GRPO step. Nothing between them touches the host."""
+"""One GRPO step. The host reads lengths, to plan the work; ids and rewards stay on the devices."""
 
-import dataclasses
-import functools
-from typing import NamedTuple
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+import numpy as np
+from jaxtyping import Array
+from ml_collections import ConfigDict
 
-from crisp_jax.models.decoder import Decoder, Weights, with_weights, without_adapters
-from crisp_jax.models.flops import batch_flops
-from crisp_jax.models.group import Group, Tokens, token_log_probs
-from crisp_jax.parallel.batches import map_batch, split_batch
+from crisp_jax.data.packing import blank_groups, real_tokens
+from crisp_jax.data.pipeline import shuffled_stream
+from crisp_jax.models.decoder import Tuning, Weights, split_trained, with_weights
+from crisp_jax.models.flops import pass_flops
+from crisp_jax.models.folder import ModelFolder
+from crisp_jax.objectives.mean import Mean
+from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.rewards.calibration import Sigmoid, calibrate
-from crisp_jax.rewards.mixing import group_advantages, mix, penalise_invalid
-from crisp_jax.rewards.scorer import group_scores
-from crisp_jax.rewards.split import IdMap, as_reply, find_sections
-from crisp_jax.sampling.sampler import Rollout, SamplingOptions, sample
-from crisp_jax.training.grpo.loss import LossOptions, Targets, grpo_loss
-from crisp_jax.training.update import Mean, Schedule, TrainState, UpdateOptions, update
+from crisp_jax.rewards.calibration import Sigmoid
+from crisp_jax.rewards.split import build_id_map
+from crisp_jax.sampling.generator import read_rollout
+from crisp_jax.sampling.rollout import Rollout
+from crisp_jax.sampling.sampler import Sampled
+from crisp_jax.training.grpo import carry_over
+from crisp_jax.training.grpo.engine import Engine, Knobs, group_keys, sampling_options
+from crisp_jax.training.grpo.scoring import Judge, Rewards
+from crisp_jax.training.grpo.text import Texts
+from crisp_jax.training.tally import Tally
+from crisp_jax.training.update import Schedule, TrainState, initial_state, next_step, options_from
+
+_log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StepOptions:
-    """What shapes the programs. Changing any of it compiles them again."""
+class GrpoStep:
+    """A policy, its judges and their prompts, on the mesh. Make one with `start`."""
 
-    sampling: SamplingOptions
-    loss: LossOptions
-    update: UpdateOptions
-    answer_width: int  # Of the reward model's reply.
-    rationale_width: int  # Of NGS's.
-    convex_mix: bool = False
-    invalid_margin: float = 0.05
-    signal_threshold: float = 1e-4
-    divide_by_std: bool = True
-    minibatch_size: int = 0
-    updates_per_rollout: int = 1
-    score_micro_batch_size: int = 0
+    def __init__(
+        self,
+        config: ConfigDict,
+        runtime: Runtime,
+        texts: Texts,
+        policy: ModelFolder,
+        engine: Engine,
+    ) -> None:
+        self.config, self.runtime, self.texts = config, runtime, texts
+        self.policy, self.engine = policy, engine
+        self.on_device = engine.scoring.judges[0].ids is not None
+        training = [i for i, example in enumerate(texts.examples) if example.split == "train"]
+        self._stream: Any = shuffled_stream(training, config.seed)
 
+    def __call__(self, state: TrainState, step: int) -> tuple[TrainState, Tally]:
+        """Sample, score, mix, advantages, update. `step` is the number of steps taken so far."""
+        tally = Tally()
+        state, chosen, rollout = self._next_groups(state, step, tally)
+        rewards = self.reward(chosen, rollout, tally, on_device=self.on_device)
+        prompts = self.texts.prompts.of(chosen).policy
+        state = self.engine.learning(state, prompts, rollout, rewards.advantages, tally)
+        tally.count(responses=(step + 1) * rewards.advantages.size)
+        return state._replace(step=next_step(state.step)), tally
 
-class Knobs(NamedTuple):
-    """Traced settings: a sweep over these compiles once."""
-
-    ngs_weight: ArrayLike
-    kl_weight: ArrayLike
-    sigmoid: Sigmoid
-    schedule: Schedule
-
-
-class Prompts(NamedTuple):
-    """The same scenarios in each model's template. Only NGS's holds the norm."""
-
-    policy: Tokens
-    rm: Tokens
-    ngs: Tokens | None
-
-
-class Scorers(NamedTuple):
-    rm: Decoder
-    ngs: Decoder | None
-    rm_ids: IdMap | None  # Both are None on the host path.
-    ngs_ids: IdMap | None
-
-
-class Replies(NamedTuple):
-    """A rollout as the scorers read it."""
-
-    answer: Tokens
-    rationale: Tokens | None
-    valid: Bool[Array, "B G"]
-
-
-class Rewards(NamedTuple):
-    score: Float[Array, "B G"]
-    culture: Float[Array, "B G"]
-    grounded: Float[Array, "B G"]
-    total: Float[Array, "B G"]  # Before the penalty for an invalid output.
-    valid: Bool[Array, "B G"]
-    advantages: Float[Array, "B G"]
-
-
-_jit = functools.partial(jax.jit, static_argnames=("options", "runtime"))
-
-
-@_jit
-def rollout_step(
-    params: Weights,
-    model: Decoder,
-    prompt: Tokens,
-    key: UInt32[Array, " 2"],
-    index: Int[Array, ""],
-    automaton: Int[Array, "states V"],
-    *,
-    options: SamplingOptions,
-    runtime: Runtime,
-) -> Rollout:
-    """Samples batch number `index`. The weights' copy for decoding is gone when it returns."""
-    keys = jax.random.split(jax.random.fold_in(key, index), len(prompt.length))
-    policy = with_weights(model, params)
-    return sample(policy, prompt, keys, automaton, options=options, runtime=runtime)
-
-
-def split_rollout(
-    rollout: Rollout, automaton: Array, scorers: Scorers, options: StepOptions
-) -> Replies:
-    assert scorers.rm_ids is not None, "the host must split for unrelated vocabularies"
-    ids = rollout.responses.ids
-    rationale, answer = find_sections(rollout, automaton)
-    return Replies(
-        as_reply(ids, answer, scorers.rm_ids, options.answer_width),
-        scorers.ngs_ids and as_reply(ids, rationale, scorers.ngs_ids, options.rationale_width),
-        rollout.ended & (answer & scorers.rm_ids.visible[ids]).any(-1),
-    )
-
-
-@_jit
-def reward_step(
-    scorers: Scorers,
-    prompts: Prompts,
-    rollout: Rollout,
-    automaton: Int[Array, "states V"],
-    knobs: Knobs,
-    replies: Replies | None = None,
-    extra: Float[Array, "B G"] | None = None,
-    *,
-    options: StepOptions,
-    runtime: Runtime,
-) -> tuple[Rewards, dict[str, Array]]:
-    """Split, score, calibrate, mix, advantages. The host path brings `replies` ready made."""
-    replies = replies or split_rollout(rollout, automaton, scorers, options)
-
-    def answer_scores(group: Group) -> Array:
-        """An answer may fill the response, but the rationale usually leaves it half or less."""
-        ids, length = group.responses
-        half = Group(group.prompt, Tokens(ids[..., : -(-ids.shape[-1] // 2)], length))
-        return jax.lax.cond(
-            length.max() <= half.responses.ids.shape[-1],
-            lambda: group_scores(scorers.rm, half, runtime),
-            lambda: group_scores(scorers.rm, group, runtime),
+    def sample(
+        self, params: Weights, key: Array, chosen: Sequence[int], places: np.ndarray, **more: Any
+    ) -> Sampled:
+        """The groups of the `chosen` examples, at their `places` in the data, then empty ones."""
+        count = self.engine.sampler.sizes.groups
+        keys = group_keys(key, self.runtime.replicate(np.resize(places, count)), self.runtime)
+        policy, prompts = (
+            with_weights(self.engine.model, params),
+            self.texts.prompts.of(chosen, count),
         )
+        return self.engine.sampler(policy, prompts.policy, keys, **more)
 
-    answers, size = Group(prompts.rm, replies.answer), options.score_micro_batch_size
-    score, flops = (
-        map_batch(answer_scores, answers, size, runtime),
-        batch_flops(scorers.rm, answers),
-    )
-    culture, grounded = calibrate(score, knobs.sigmoid), jnp.zeros_like(score)
-    if scorers.ngs is not None and prompts.ngs is not None and replies.rationale is not None:
-        judge = functools.partial(group_scores, scorers.ngs, runtime=runtime)
-        rationales = Group(prompts.ngs, replies.rationale)
-        grounded = map_batch(judge, rationales, size, runtime)
-        flops += batch_flops(scorers.ngs, rationales)
-    total = mix(culture, grounded, knobs.ngs_weight, convex=options.convex_mix)
-    total += 0 if extra is None else extra
-    valid = replies.valid & jnp.isfinite(total)
-    advantages = group_advantages(
-        penalise_invalid(total, valid, margin=options.invalid_margin),
-        threshold=options.signal_threshold,
-        divide_by_std=options.divide_by_std,
-    )
+    def take(self, rollout: Rollout, groups: Any) -> Rollout:
+        return carry_over.take_groups(rollout, self.runtime.replicate(groups), self.runtime)
 
-    parts = {"reward": total, "reward/culture": culture, "reward/score": score}
-    parts |= {"reward/grounded": grounded} if scorers.ngs is not None else {}
-    parts |= {"reward/extra": extra} if extra is not None else {}
-    metrics = {name: Mean.of(values, valid).value for name, values in parts.items()}
-    for name, values in parts.items():
-        metrics[f"{name}/spread"] = Mean.of(values.std(-1, where=valid), valid.sum(-1) > 1).value
-    saturated = knobs.sigmoid.enabled & (abs(culture - 0.5) > 0.49)
-    metrics |= {
-        "saturated_share": Mean.of(saturated, valid).value,
-        "invalid_share": 1 - valid.mean(),
-        "no_signal_share": (advantages == 0).all(-1).mean(),
-        "length": rollout.responses.length.mean(),
-        "flops": flops,
-    }
-    rewards = Rewards(score, culture, grounded, total, valid, advantages)
-    return jax.tree.map(lambda x: runtime.constrain(x, "batch"), rewards), metrics
+    def reward(
+        self, chosen: Sequence[int], rollout: Rollout, tally: Tally, *, on_device: bool
+    ) -> Rewards:
+        texts, scoring, replicate = self.texts, self.engine.scoring, self.runtime.replicate
+        needs_text = texts.extra_rewards or not on_device
+        outputs = read_rollout(jax.device_get(rollout), texts.format) if needs_text else []
+        replies = scoring.split(rollout) if on_device else replicate(texts.replies(outputs))
+        extra: Any = replicate(texts.extra(chosen, outputs)) if texts.extra_rewards else None
+        return scoring(texts.prompts.of(chosen, len(rollout.ended)).judges, replies, tally, extra)
 
+    def programs(self, state: TrainState) -> Iterator[Program]:
+        return itertools.chain(*self.engine.programs(state).values())
 
-def policy_loss(
-    model: Decoder,
-    batch: tuple[Group, Targets],
-    kl_weight: ArrayLike,
-    options: StepOptions,
-    runtime: Runtime,
-) -> dict[str, Mean]:
-    group, targets = batch
-    temperature = options.sampling.temperature
-    log_probs, entropy = token_log_probs(model, group, runtime, temperature=temperature)
-    means = grpo_loss(log_probs, targets, kl_weight, options.loss)
-    return means | {"entropy": Mean.of(entropy, targets.mask)}
-
-
-@functools.partial(_jit, donate_argnames="state")
-def update_step(
-    state: TrainState,
-    model: Decoder,
-    reference: Weights | None,
-    prompt: Tokens,
-    rollout: Rollout,
-    advantages: Float[Array, "B G"],
-    knobs: Knobs,
-    *,
-    options: StepOptions,
-    runtime: Runtime,
-) -> tuple[TrainState, dict[str, Array]]:
-    """Learns from one rollout, in one optimiser update or several.
-
-    `reference` holds the starting values of the trained weights, and shares the frozen ones with
-    the policy. With LoRA it is empty: the reference is the policy with its adapters off.
-    """
-    group, temperature = Group(prompt, rollout.responses), options.sampling.temperature
-
-    def log_probs(model: Decoder) -> Array:
-        def some(group: Group) -> Array:
-            return token_log_probs(model, group, runtime, temperature=temperature)[0]
-
-        return map_batch(some, group, options.update.micro_batch_size, runtime)
-
-    several = options.updates_per_rollout > 1 or 0 < options.minibatch_size < len(advantages)
-    old = log_probs(with_weights(model, state.params)) if several else None
-    anchor = None
-    if reference is not None:
-        anchor = log_probs(without_adapters(with_weights(model, reference), merge=False))
-    batch = group, Targets(advantages, rollout.sampled, rollout.log_probs, old, anchor)
-    loss = functools.partial(
-        policy_loss, kl_weight=knobs.kl_weight, options=options, runtime=runtime
-    )
-
-    def learn(state: TrainState, batch: tuple[Group, Targets]) -> tuple[TrainState, dict]:
-        return update(loss, state, model, batch, knobs.schedule, options.update, runtime)
-
-    if several:
-        minibatches = split_batch(batch, options.minibatch_size, runtime)
-        state, metrics = jax.lax.scan(
-            lambda state, _: jax.lax.scan(learn, state, minibatches),
-            state,
-            length=options.updates_per_rollout,
+    def _next_groups(
+        self, state: TrainState, step: int, tally: Tally
+    ) -> tuple[TrainState, list[int], Rollout]:
+        """A batch of groups that have ended, and their examples."""
+        B, more = self.config.grpo.batch_size, {}
+        places = step * B + np.arange(B)
+        if state.carried is not None:
+            flight = carry_over.Flight.at(step, state.carried, self.config.grpo.max_staleness)
+            begun = carry_over.with_fresh_groups(state.carried, self.runtime)
+            places, more = flight.places, {"begun": begun, "is_enough": flight.is_enough}
+        chosen = np.array([self._stream[place] for place in places.tolist()])
+        rollout, lengths, finished, effort = self.sample(
+            state.params, state.key, chosen.tolist(), places, **more
         )
-        metrics = jax.tree.map(jnp.mean, metrics)
-    else:
-        state, metrics = learn(state, batch)
-    state = state._replace(step=state.step + 1)
-    passes = 1 + several + (reference is not None)  # The first is the rollout.
-    training = options.updates_per_rollout * batch_flops(model, group, backward=True)
-    return state, metrics | {
-        "tokens": group.token_count,
-        "padding_share": group.padding_share,
-        "flops": passes * batch_flops(model, group) + training,
-        "responses": state.step * advantages.size,
-    }
+        if state.carried is not None:
+            trained, kept = flight.part(finished)
+            rest = self.runtime.replicate((places[kept], (flight.ages + lengths.any(1))[kept]))
+            state = state._replace(carried=carry_over.as_carried(self.take(rollout, kept), *rest))
+            rollout, chosen, lengths = (
+                self.take(rollout, trained),
+                chosen[trained],
+                lengths[trained],
+            )
+            tally.add({"staleness": Mean(flight.ages[trained].sum(), B)})
+
+        groups = blank_groups(self.texts.prompts.of(chosen.tolist()).policy, lengths)
+        flops = pass_flops(self.engine.model, groups)
+        tally.count(tokens=real_tokens(groups), flops=flops, rebuilt_tokens=effort.rebuilt)
+        idle = Mean(effort.decoded - effort.drawn, effort.decoded)
+        tally.add({"length": Mean(lengths.sum(), lengths.size), "idle_slot_share": idle})
+        return state, chosen.tolist(), rollout
+
+
+def start(
+    config: ConfigDict,
+    runtime: Runtime,
+    texts: Texts,
+    policy: ModelFolder,
+    *,
+    sigmoid: Sigmoid,
+    steps: int,
+) -> tuple[GrpoStep, TrainState]:
+    """Loads the models. `steps` is the length of the learning rate's schedule."""
+    grpo, format = config.grpo, texts.format
+    options = sampling_options(
+        grpo, config.policy, end_ids=policy.end_ids, separator_ids=format.separator_ids
+    )
+    judges = _load_judges(
+        texts, policy.arch.vocab_size, runtime, may_stay=grpo.reward_path == "auto"
+    )
+    params, model = split_trained(
+        policy.load(runtime, tuning=options_from(Tuning, grpo), seed=config.seed)
+    )
+    state = initial_state(params, config.seed, runtime)
+    if grpo.max_staleness:
+        shape = grpo.batch_size, grpo.group_size, options.max_tokens
+        state = state._replace(carried=carry_over.first_carried(*shape, runtime))
+    reference = None
+    if grpo.kl_weight:
+        reference = {n: jnp.array(w, runtime.dtype) for n, w in params.items() if ".lora_" not in n}
+    schedule = Schedule(float(grpo.learning_rate), steps)
+    engine = Engine(
+        grpo,
+        options,
+        runtime,
+        state=state,
+        model=model,
+        reference=reference,
+        judges=judges,
+        automaton=runtime.replicate(format.marker_automaton(policy.arch.vocab_size)),
+        longest_prompt=max(map(len, texts.prompts.policy)),
+        knobs=runtime.replicate(
+            Knobs(float(grpo.ngs_weight), float(grpo.kl_weight), sigmoid, schedule)
+        ),
+    )
+    return GrpoStep(config, runtime, texts, policy, engine), state
+
+
+def _load_judges(texts: Texts, vocab_size: int, runtime: Runtime, *, may_stay: bool) -> list[Judge]:
+    maps = [build_id_map(texts.format, folder.chat, vocab_size) for folder in texts.judges]
+    on_device = may_stay and all(own is not None for own in maps)
+    _log.info(
+        "grpo: rewards take the %s",
+        "device path: ids never leave the graph" if on_device else "host path, by text",
+    )
+    parts = zip(texts.judges, maps, texts.prompts.judges, texts.longest_replies, strict=True)
+    return [
+        Judge(
+            folder.load(runtime),
+            runtime.replicate(ids) if on_device else None,
+            max(map(len, prompts)),
+            reply,
+        )
+        for folder, ids, prompts, reply in parts
+    ]

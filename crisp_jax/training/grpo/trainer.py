@@ -1,5 +1,6 @@
 """Trains a policy by GRPO, against a calibrated reward model and NGS."""
 
+import itertools
 import json
 import logging
 from collections.abc import Sequence
@@ -11,21 +12,21 @@ from ml_collections import ConfigDict
 
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Example, fingerprint, held_out_places, in_split
-from crisp_jax.data.pipeline import feed, full_batches
 from crisp_jax.metrics import read_metrics
-from crisp_jax.models.decoder import Weights, with_weights
+from crisp_jax.models.decoder import Tuning, Weights, split_trained, with_weights
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.run import Run
 from crisp_jax.storage import write_text
 from crisp_jax.training.calibrate import calibration_for
+from crisp_jax.training.grpo.engine import check_minibatches
 from crisp_jax.training.grpo.held_out import sample_held_out, summarise
-from crisp_jax.training.grpo.programs import Programs, RewardFunction, reward_name
+from crisp_jax.training.grpo.step import GrpoStep, start
+from crisp_jax.training.grpo.text import RewardFunction, Texts, reward_name
 from crisp_jax.training.loop import Task, train
 from crisp_jax.training.policy_text import policy_notes
 from crisp_jax.training.stage import Stage
 from crisp_jax.training.supervised import describe
-from crisp_jax.training.update import Schedule, TrainState, initial_state
+from crisp_jax.training.update import TrainState, options_from
 from data_gen.errors import InputError
 
 SAMPLES_VERSION = 1
@@ -43,7 +44,7 @@ def train_grpo(
         extra_rewards: functions of (examples, outputs), whose values are added to the reward.
     """
     run, grpo = Run(config, workdir), config.grpo
-    check_grpo_batches(grpo, run.runtime)
+    check_minibatches(grpo)
     examples, policy = run.dataset.prompts(), run.start_of("policy")
     rm, ngs = run.require_reward_model(), run.scorer("ngs")
     check_grounding(config, examples, has_ngs=ngs is not None)
@@ -64,35 +65,19 @@ def train_grpo(
     calibration = calibration_for(run)
     with stage.running():
         _log.info("grpo: training %s", describe(policy, grpo))
-        programs = Programs(
+        texts = Texts(examples, config.policy, policy, [rm, ngs] if ngs else [rm], extra_rewards)
+        step, state = start(
             config,
             run.runtime,
-            examples,
-            policy=policy,
-            rm=rm,
-            ngs=ngs,
+            texts,
+            policy,
             sigmoid=calibration.sigmoid,
-            schedule=Schedule(grpo.learning_rate, max(planned, last_step)),
-            extra_rewards=extra_rewards,
+            steps=max(planned, last_step),
         )
-        params = programs.load_policy()
-        if grpo.kl_weight:
-            programs.keep_reference(params)
-        state = initial_state(params, config.seed, run.runtime)
-        params = train(_task(programs, last_step), state, stage).params
+        params = train(_task(step, last_step), state, stage).params
         del state
-        results = _before_and_after(programs, params, stage.folder)
+        results = _before_and_after(step, params, stage.folder)
         return stage.finish(last_step, {f"policy.{key}": value for key, value in results.items()})
-
-
-def check_grpo_batches(grpo: ConfigDict, runtime: Runtime) -> None:
-    for part in ("rollout_micro_batch_size", "score_micro_batch_size", "minibatch_size"):
-        runtime.check_batch("grpo.batch_size", grpo.batch_size, f"grpo.{part}", grpo[part])
-    whole = "minibatch_size" if 0 < grpo.minibatch_size < grpo.batch_size else "batch_size"
-    for size in ("batch_size", whole):
-        runtime.check_batch(
-            f"grpo.{size}", grpo[size], "grpo.micro_batch_size", grpo.micro_batch_size
-        )
 
 
 def check_grounding(config: ConfigDict, examples: Sequence[Example], *, has_ngs: bool) -> None:
@@ -109,57 +94,61 @@ def check_grounding(config: ConfigDict, examples: Sequence[Example], *, has_ngs:
             )
 
 
-def _task(programs: Programs, last_step: int) -> Task:
-    config = programs.config
-    training = [i for i, example in enumerate(programs.examples) if example.split == "train"]
-    batches = full_batches(training, batch_size=config.grpo.batch_size, seed=config.seed)
+def _task(step: GrpoStep, last_step: int) -> Task:
+    config = step.config
 
     def validate(state: TrainState) -> dict[str, Any]:
-        places = held_out_places(programs.examples, "validation", config.grpo.eval_prompts)
+        places = held_out_places(step.texts.examples, "validation", config.grpo.eval_prompts)
         if not places:
             return {}
-        samples = sample_held_out(programs, state.params, places)
+        samples = sample_held_out(step, state.params, places)
         return summarise(samples, check_planted=config.data.path == planted.NAME) | {
             "responses": int(state.step) * config.grpo.batch_size * config.grpo.group_size,
             "samples": samples[:: config.grpo.group_size][: config.logging.samples],
         }
 
     def save_model(state: TrainState, folder: epath.Path) -> None:
-        notes = policy_notes(programs.format, config.policy)
-        programs.policy.save(with_weights(programs.model, state.params), folder, notes)
+        notes = policy_notes(step.texts.format, config.policy)
+        step.policy.save(with_weights(step.engine.model, state.params), folder, notes)
 
     return Task(
         last_step=last_step,
         eval_every=config.grpo.eval_every,
-        batches=lambda start: feed(batches, programs.collate, start, programs.runtime),
-        step=programs.step,
+        programs=step.programs,
+        batches=itertools.count,
+        step=step,
         validate=validate,
         save_model=save_model,
     )
 
 
-def _before_and_after(programs: Programs, params: Weights, folder: epath.Path) -> dict[str, float]:
+def _before_and_after(step: GrpoStep, params: Weights, folder: epath.Path) -> dict[str, float]:
     """Compares the starting and the trained policy on held-out prompts, and keeps the samples."""
     shares = on_leader(lambda: [row.get("no_signal_share") for row in read_metrics(folder)])
     results = {
         "no_signal_share": float(np.mean([share for share in shares if share is not None])),
-        "cut_count": programs.cut_count,
-        "in_graph_rewards": int(programs.on_device),
+        "cut_count": step.texts.cut_count,
+        "in_graph_rewards": int(step.on_device),
     }
-    split = "test" if in_split(programs.examples, "test") else "validation"
-    places = held_out_places(programs.examples, split, programs.config.grpo.eval_prompts)
+    split = "test" if in_split(step.texts.examples, "test") else "validation"
+    places = held_out_places(step.texts.examples, split, step.config.grpo.eval_prompts)
     if not places:
         return results
     samples = {
-        "before": sample_held_out(programs, programs.load_policy(), places),
-        "after": sample_held_out(programs, params, places, audit=programs.on_device),
+        "before": sample_held_out(step, _starting_weights(step), places),
+        "after": sample_held_out(step, params, places, audit=step.on_device),
     }
     lines = []
     for when, rows in samples.items():
-        figures = summarise(rows, check_planted=programs.config.data.path == planted.NAME)
+        figures = summarise(rows, check_planted=step.config.data.path == planted.NAME)
         for key, value in figures.items():
             name, dot, bound = key.partition(".")
             results[f"{name}_{when}{dot}{bound}"] = value
         lines += [json.dumps({"version": SAMPLES_VERSION, "when": when, **row}) for row in rows]
     on_leader(lambda: write_text(folder / "samples.jsonl", "\n".join(lines) + "\n"))
     return results
+
+
+def _starting_weights(step: GrpoStep) -> Weights:
+    tuning = options_from(Tuning, step.config.grpo)
+    return split_trained(step.policy.load(step.runtime, tuning=tuning, seed=step.config.seed))[0]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from crisp_jax.training.update import Mean
+from crisp_jax.objectives.mean import Mean
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,13 +19,14 @@ class LossOptions:
 
 
 class Targets(NamedTuple):
-    """What the loss knows of a rollout. None of it has a gradient."""
+    """What the loss knows of each token. None of it has a gradient."""
 
-    advantages: Float[Array, "B G"]
-    mask: Bool[Array, "B G R"]  # The tokens that the policy itself chose.
-    sampler: Float[Array, "B G R"]
-    old: Float[Array, "B G R"] | None  # None while the policy is still the one that sampled.
-    reference: Float[Array, "B G R"] | None
+    advantages: Float[Array, "*tokens"]
+    shares: Float[Array, "*tokens"]  # From `token_shares`.
+    mask: Bool[Array, "*tokens"]  # The tokens that the policy itself chose.
+    sampler: Float[Array, "*tokens"]
+    old: Float[Array, "*tokens"] | None  # None during a step's first update.
+    reference: Float[Array, "*tokens"] | None
 
 
 def kl_estimate(log_probs: Float[Array, "..."], reference: Float[Array, "..."]) -> Array:
@@ -34,10 +35,10 @@ def kl_estimate(log_probs: Float[Array, "..."], reference: Float[Array, "..."]) 
 
 
 def grpo_loss(
-    log_probs: Float[Array, "B G R"], targets: Targets, kl_weight: ArrayLike, options: LossOptions
+    log_probs: Float[Array, "*tokens"], targets: Targets, kl_weight: ArrayLike, options: LossOptions
 ) -> dict[str, Mean]:
     """loss = -mean[min(ρ A, clip(ρ, 1 - ε_low, 1 + ε_high) A) - β KL], with ρ = π / π_old."""
-    mask, advantages = targets.mask, targets.advantages[..., None]
+    mask, advantages = targets.mask, targets.advantages
 
     def chosen(x: Array) -> Array:
         return jnp.where(mask, x, 0)  # Before any exp: padding could overflow, and spoil gradients.
@@ -56,13 +57,17 @@ def grpo_loss(
         kl = kl_estimate(log_probs, chosen(targets.reference))
         losses += kl_weight * kl
         means["kl"] = Mean.of(kl, mask)
-    return means | {"loss": normalise(losses, mask, options.normalisation)}
+    return means | {"loss": Mean(jnp.sum(chosen(losses) * targets.shares))}
 
 
-def normalise(losses: Float[Array, "B G R"], mask: Bool[Array, "B G R"], how: str) -> Mean:
-    """The mean over tokens, over responses' own means, or over responses' sums divided by R."""
-    if how == "token":
-        return Mean.of(losses, mask)
+def token_shares(mask: Bool[Array, "B G R"], how: str) -> Float[Array, "B G"]:
+    """What each token of a response counts for in the loss of one update.
+
+    That gives the mean over tokens, over responses' own means, or over responses' sums divided by
+    R. A response counts in the divisor even if its tokens are then never computed.
+    """
     lengths = mask.sum(-1)
-    divisor = jnp.maximum(lengths, 1) if how == "sequence" else mask.shape[-1]
-    return Mean.of(losses.sum(-1, where=mask) / divisor, lengths > 0)
+    if how == "token":
+        return jnp.ones(lengths.shape) / jnp.maximum(lengths.sum(), 1)
+    own = jnp.maximum(lengths, 1) if how == "sequence" else jnp.full(lengths.shape, mask.shape[-1])
+    return 1 / own / jnp.maximum((lengths > 0).sum(), 1)

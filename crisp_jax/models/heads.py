@@ -1,0 +1,51 @@
+"""What a model says about a pack: a classifier's outputs, or its tokens' log-probabilities."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from crisp_jax.models.attention import packed_attention
+from crisp_jax.models.decoder import Decoder
+from crisp_jax.models.logits import chunked_log_probs
+from crisp_jax.models.pack import Pack
+from crisp_jax.parallel.runtime import Runtime
+
+
+def hidden_states(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T D"]:
+    attend = packed_attention(pack, runtime)
+    return model(pack.ids, pack.position, lambda *qkv: (attend(*qkv), None), runtime)[0]
+
+
+def classify(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T labels"]:
+    """The classifier head's f32 output. A response's is the one at its last token."""
+    assert model.score is not None, "a language model has no classifier head"
+    hidden = hidden_states(model, pack, runtime)
+    with jax.default_matmul_precision("highest"):  # Or a TPU would round the head to bf16.
+        return model.score(hidden.astype(jnp.float32), runtime)
+
+
+def token_log_probs(
+    model: Decoder, pack: Pack, runtime: Runtime, *, temperature: float = 1.0
+) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
+    """Each response token's log-probability, and the entropy at its place; zero elsewhere.
+
+    The entropy is for logging, and has no gradient.
+    """
+    hidden = hidden_states(model, pack, runtime)
+    # Response tokens move to the front of their row, and logits are made for those alone.
+    order = jnp.argsort(~pack.in_response, axis=1, stable=True)
+    sources, targets = (jnp.take_along_axis(x, order, axis=1) for x in (pack.previous, pack.ids))
+    hidden = jnp.take_along_axis(hidden, sources[..., None], axis=1, mode="promise_in_bounds")
+    count = pack.in_response.sum(1).max()
+    results = chunked_log_probs(hidden, targets, count, model.unembedding, temperature, runtime)
+    back = jnp.cumsum(pack.in_response, axis=1) - 1
+    log_probs, entropy = (
+        jnp.where(pack.in_response, jnp.take_along_axis(x, back, axis=1), 0) for x in results
+    )
+    return log_probs, entropy
+
+
+@jax.jit(static_argnums=2)
+def response_log_probs(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T"]:
+    """At each of a response's tokens, the log-probability of that whole response."""
+    return pack.totals(token_log_probs(model, pack, runtime)[0])

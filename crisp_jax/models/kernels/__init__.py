@@ -1,0 +1,1 @@
+"""Attention on one device: over a packed row, and over a paged cache; in XLA, and for a TPU."""

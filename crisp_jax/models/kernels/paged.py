@@ -1,0 +1,45 @@
+"""Attention over a paged cache in plain XLA, for a CPU or a GPU. It reads only filled pages."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from crisp_jax.models.kernels.softmax import MASKED, Partial, product
+
+
+def read_pages(
+    q: Float[Array, "W Hkv Q K"],
+    keys: Float[Array, "pages Hkv L K"],
+    values: Float[Array, "pages Hkv L K"],
+    table: Int[Array, "W most"],
+    length: Int[Array, " W"],
+    *,
+    together: int,
+) -> Partial:
+    """Each of W owners' scaled queries against the first `length` tokens of its pages.
+
+    Owners go `together` at a time, as far as the longest of them, so neighbours should be alike.
+    """
+    W, L = len(q), keys.shape[2]
+    together = min(together, W)
+
+    def some_owners(i: Array, whole: Partial) -> Partial:
+        first = jnp.minimum(i * together, W - together)
+        own_q, own_table, own_length = (
+            jax.lax.dynamic_slice_in_dim(x, first, together) for x in (q, table, length)
+        )
+
+        def one_page(j: Array, seen: Partial) -> Partial:
+            left = own_length - j * L
+            page = jnp.where(left > 0, own_table[:, j], 0)
+            filled = jnp.arange(L) < left[:, None, None, None]
+            k, v = (x.at[page].get(mode="promise_in_bounds") for x in (keys, values))
+            return seen.extend(jnp.where(filled, product(own_q, k.mT), MASKED), v)
+
+        seen = jax.lax.fori_loop(0, -(-own_length.max() // L), one_page, Partial.empty(own_q.shape))
+        return jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, first, 0), whole, seen
+        )
+
+    in_use = jnp.max(jnp.where(length > 0, jnp.arange(W) + 1, 0))
+    return jax.lax.fori_loop(0, -(-in_use // together), some_owners, Partial.empty(q.shape))

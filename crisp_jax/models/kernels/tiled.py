@@ -1,0 +1,140 @@
+"""Packed attention in plain XLA, for a CPU or a GPU.
+
+Each block of queries loops over only the windows of keys that it sees: its first token's prompt,
+and the stretch from that token's response to the block's end. The backward pass makes the scores
+again, as FlashAttention does (Dao et al., 2022).
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from crisp_jax.models.kernels.softmax import ATTENTION_OUTPUT, MASKED, Partial, product
+from crisp_jax.models.pack import Spans
+
+State = TypeVar("State")
+_keep = jax.lax.optimization_barrier
+
+
+class _Block(NamedTuple):
+    """Q queries, with the M heads that share a key head laid end to end."""
+
+    q: Float[Array, "Hkv MQ K"]
+    places: Int[Array, " Q"]
+    spans: Spans
+
+
+def tiled_attention(
+    q: Float[Array, "T H K"],
+    k: Float[Array, "T Hkv K"],
+    v: Float[Array, "T Hkv K"],
+    spans: Spans,
+    *,
+    tile: int,
+) -> Float[Array, "T H K"]:
+    """`q` is already scaled. A block has `tile` queries, and a window `tile` keys."""
+    (T, H, K), Hkv, tile = q.shape, k.shape[1], min(tile, len(q))
+    places = jnp.arange(T + -T % tile)
+
+    def padded(x: Array) -> Array:
+        return jnp.pad(x, [(0, len(places) - T)] + [(0, 0)] * (x.ndim - 1))
+
+    spans = Spans(*map(padded, spans))
+    spans = spans._replace(start=jnp.where(places < T, spans.start, places))
+    blocks = _Block(
+        padded(q).reshape(-1, tile, Hkv, H // Hkv, K).transpose(0, 2, 3, 1, 4),
+        *jax.tree.map(lambda x: x.reshape(-1, tile), (places, spans)),
+    )
+    blocks = blocks._replace(q=blocks.q.reshape(len(blocks.q), Hkv, -1, K))
+    mixed = _attend(blocks, padded(k).swapaxes(0, 1), padded(v).swapaxes(0, 1))
+    return mixed.reshape(-1, H, tile, K).swapaxes(1, 2).reshape(-1, H, K)[:T]
+
+
+def window_counts(places: Int[Array, " Q"], spans: Spans) -> tuple[Array, Array]:
+    """How many windows a block reads: of its first token's prompt, and of the stretch."""
+    prompt, stretch = spans.prompt_end[0] - spans.prompt_start[0], places[-1] + 1 - spans.start[0]
+    return -(-prompt // len(places)), -(-stretch // len(places))
+
+
+def _over_windows(
+    visit: Callable[[State, Callable, Array, Array], State], state: State, block: _Block, k: Array
+) -> State:
+    """Folds `visit(state, window of, the window's start, scores)` over what the block sees."""
+    q, places, spans = block
+    tile, (in_prompt, in_stretch) = len(places), window_counts(places, spans)
+
+    def one(i: Array, state: State) -> State:
+        is_prompt = i < in_prompt
+        first = jnp.where(is_prompt, spans.prompt_start[0], spans.start[0] - in_prompt * tile)
+        first += i * tile
+        end = jnp.where(is_prompt, spans.prompt_end[0], k.shape[1])
+        at = jnp.minimum(first, k.shape[1] - tile)
+        keys = at + jnp.arange(tile)
+        own = (spans.start[:, None] <= keys) & (keys <= places[:, None])
+        prompt = (spans.prompt_start[:, None] <= keys) & (keys < spans.prompt_end[:, None])
+        bias = _keep(jnp.where((own | prompt) & (first <= keys) & (keys < end), 0, MASKED))
+        window = functools.partial(
+            jax.lax.dynamic_slice_in_dim, start_index=at, slice_size=tile, axis=1
+        )
+        scores = product(q, window(k).mT)
+        scores = (scores.reshape(-1, tile, tile) + bias).reshape(scores.shape)
+        return visit(state, window, at, scores)
+
+    return jax.lax.fori_loop(0, in_prompt + in_stretch, one, state)
+
+
+@jax.custom_vjp
+def _attend(blocks: _Block, k: Float[Array, "Hkv T K"], v: Float[Array, "Hkv T K"]) -> Array:
+    return _forward(blocks, k, v)[0]
+
+
+def _forward(blocks: _Block, k: Array, v: Array) -> tuple[Array, tuple]:
+    def visit(seen: Partial, window: Callable, _: Array, scores: Array) -> Partial:
+        return seen.extend(scores, window(v))
+
+    def one_block(block: _Block) -> tuple[Array, Array]:
+        seen = _over_windows(visit, Partial.empty(block.q.shape), block, k)
+        return seen.mean.astype(v.dtype), seen.top + jnp.log(seen.total)
+
+    mixed, normaliser = (
+        checkpoint_name(x, ATTENTION_OUTPUT) for x in jax.lax.map(one_block, blocks)
+    )
+    return mixed, (blocks, k, v, mixed, normaliser)
+
+
+def _backward(saved: tuple, d_mixed: Array) -> tuple[_Block, Array, Array]:
+    blocks, k, v, mixed, normaliser = saved
+
+    def one_block(sums: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
+        block, d_mixed, normaliser, expected = inputs
+        # Keys' gradients are made transposed, so that only these narrow sides have to be turned.
+        q_turned, d_turned = _keep((block.q.mT, d_mixed.mT))
+
+        def visit(grads: tuple, window: Callable, at: Array, scores: Array) -> tuple:
+            dq, dk, dv = grads
+            weights = jnp.exp(scores - normaliser[..., None])
+            d_scores = weights * (product(d_mixed, window(v).mT) - expected[..., None])
+
+            def add(total: Array, turned: Array, by_key: Array) -> Array:
+                part = product(turned, by_key.astype(turned.dtype))
+                part += jax.lax.dynamic_slice_in_dim(total, at, part.shape[2], 2)
+                return jax.lax.dynamic_update_slice_in_dim(total, part, at, 2)
+
+            dq += product(d_scores, window(k))
+            return dq, add(dk, q_turned, d_scores), add(dv, d_turned, weights)
+
+        dq, dk, dv = _over_windows(visit, (jnp.zeros(block.q.shape), *sums), block, k)
+        return (dk, dv), dq.astype(k.dtype)
+
+    expected = jnp.sum(d_mixed.astype(float) * mixed, -1)
+    zeros = jnp.zeros(k.mT.shape)
+    (dk, dv), dq = jax.lax.scan(one_block, (zeros, zeros), (blocks, d_mixed, normaliser, expected))
+    return _Block(dq, None, None), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype)  # type: ignore[arg-type]
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,96 @@
+"""The pack: rows of tokens that hold groups end to end, each prompt once for its responses.
+
+    | prompt A | a1 | a2      | a3 | prompt B   | b1  | b2 | padding |
+
+A token sees the earlier tokens of its own response, and its group's prompt.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+PADDING = -1
+
+
+class Spans(NamedTuple):
+    """What the token at place i sees: from `start` to i, and from `prompt_start` to `prompt_end`.
+
+    Only a response's token has the second span. Padding sees itself alone.
+    """
+
+    start: Int[Array, "*N T"]
+    prompt_start: Int[Array, "*N T"]
+    prompt_end: Int[Array, "*N T"]
+
+
+class Pack(NamedTuple):
+    """N rows of T tokens, one row for each shard of the batch. A group is in a row only once."""
+
+    ids: Int[Array, "N T"]
+    group: Int[Array, "N T"]  # Its place in the batch, or `PADDING`.
+    response: Int[Array, "N T"]  # Counted from 1; 0 in the prompt and the padding.
+    position: Int[Array, "N T"]
+
+    @property
+    def in_response(self) -> Bool[Array, "N T"]:
+        return self.response > 0
+
+    @property
+    def is_last(self) -> Bool[Array, "N T"]:
+        """Marks each response's last token, where a scorer is read."""
+        return self.in_response & jnp.roll(self._is_first, -1, axis=1)
+
+    @property
+    def spans(self) -> Spans:
+        start, prompt_start = _latest(self._is_first), _latest(_changes(self.group))
+        prompt_end = _latest(~self.in_response, none=-1) + 1
+        prompt_end = jnp.where(
+            self.in_response, jnp.maximum(prompt_end, prompt_start), prompt_start
+        )
+        return Spans(start, prompt_start, prompt_end)
+
+    @property
+    def offset(self) -> Int[Array, "N T"]:
+        """A token's index in its own prompt or response."""
+        return jnp.arange(self.ids.shape[1]) - self.spans.start
+
+    @property
+    def previous(self) -> Int[Array, "N T"]:
+        """The place that predicts this one: for a response's first token, the prompt's last."""
+        after = jnp.where(self._is_first, self.spans.prompt_end, jnp.arange(self.ids.shape[1]))
+        return jnp.maximum(after - 1, 0)
+
+    @property
+    def _is_first(self) -> Bool[Array, "N T"]:
+        return _changes(self.group) | _changes(self.response) | (self.group == PADDING)
+
+    def totals(self, values: Float[Array, "N T"]) -> Float[Array, "N T"]:
+        """At every token, the sum of `values` over its response."""
+        start = self.spans.start
+        sums = jax.vmap(lambda x, at: jnp.zeros_like(x).at[at].add(x))(values, start)
+        return jnp.take_along_axis(sums, start, axis=1)
+
+    def read(self, values: Shaped[Array, "B G *R"]) -> Shaped[Array, "N T"]:
+        """At every response token, its response's or its own entry of `values`; elsewhere zero."""
+        index = (self.group, self.response - 1, self.offset)[: values.ndim]
+        return jnp.where(self.in_response, values[index], jnp.zeros((), values.dtype))
+
+    def filled(self, ids: Int[Array, "B G R"]) -> "Pack":
+        """With its responses' ids taken from a rollout, which the host has never seen."""
+        return self._replace(ids=jnp.where(self.in_response, self.read(ids), self.ids))
+
+    def write(self, into: Float[Array, "B G"], values: Float[Array, "N T"]) -> Float[Array, "B G"]:
+        """`into`, with the value at each response's last token put in that response's place."""
+        group = jnp.where(self.is_last, self.group, len(into))
+        return into.at[group, self.response - 1].set(values, mode="drop")
+
+
+def _changes(x: Int[Array, "N T"]) -> Bool[Array, "N T"]:
+    return (x != jnp.roll(x, 1, axis=1)) | (jnp.arange(x.shape[1]) == 0)
+
+
+def _latest(marks: Bool[Array, "N T"], none: int = 0) -> Int[Array, "N T"]:
+    """The place of the nearest mark at or before each place."""
+    return jax.lax.cummax(jnp.where(marks, jnp.arange(marks.shape[1]), none), axis=1)

@@ -1,0 +1,1 @@
+"""Losses as pure functions of arrays. None knows how its tokens were packed."""

@@ -1,0 +1,198 @@
+"""The sampler's compiled programs: lay the weights out, fill the cache, and decode a burst."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from crisp_jax.data.tokens import Tokens
+from crisp_jax.models.attention import for_every_shard, packed_attention
+from crisp_jax.models.decoder import Decoder, map_weights, unstacked, without_adapters
+from crisp_jax.models.logits import to_logits
+from crisp_jax.models.pack import Pack
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.cache import Pages, Tables, cached_attention, store
+from crisp_jax.sampling.choice import choose
+from crisp_jax.sampling.rollout import Rollout, SamplingOptions
+from crisp_jax.sampling.sizes import BURST, Sizes
+
+IDLE = -1
+
+
+class Slots(NamedTuple):
+    """What the host tells each of the model's D copies to decode."""
+
+    response: Int[Array, "D S"]  # Among the B x G, or `IDLE`.
+    opening: Int[Array, "D S"]  # The prompt's last token.
+    start: Int[Array, "D S"]  # And its position.
+    limit: Int[Array, "D S"]
+    tables: Tables
+
+    @classmethod
+    def of(cls, make: Callable[..., Any], S: int, sizes: Sizes) -> "Slots":
+        """With each array from `make(*shape)`, whose shape leaves out D."""
+        W, M = min(S, sizes.groups), min(S, sizes.group_size)
+        own, shared = map(sizes.pages_for, (sizes.longest_response, sizes.longest_prompt))
+        tables = Tables(make(S, own), make(S), make(W, shared), make(W), make(W, M))
+        return cls(make(S), make(S), make(S), make(S), tables)
+
+
+class Draft(NamedTuple):
+    """A rollout in the making."""
+
+    rollout: Rollout
+    marker: Int[Array, "B G"]  # The state of `Format.marker_automaton`.
+    keys: UInt32[Array, "B G 2"]
+
+
+class _Slot(NamedTuple):
+    token: Int[Array, "D S"]
+    length: Int[Array, "D S"]
+    marker: Int[Array, "D S"]
+    sampled: Bool[Array, "D S"]  # Of `token`.
+    ended: Bool[Array, "D S"]
+
+
+def decoding_weights(model: Decoder, *, decoding: Runtime) -> Decoder:
+    """Copies the weights once a rollout, so that no token has to gather, cast or slice them."""
+    model = unstacked(without_adapters(model, merge=True))
+    return map_weights(lambda _, v: v[...].astype(decoding.dtype if v.ndim > 1 else v.dtype), model)
+
+
+def begin(
+    rollout: Rollout,
+    keys: UInt32[Array, "B 2"],
+    automaton: Int[Array, "states V"],
+    *,
+    options: SamplingOptions,
+) -> Draft:
+    """Gives each response its own key, and finds the markers in what is written already."""
+    ids, length = rollout.responses
+
+    def advance(i: Array, state: Array) -> Array:
+        return jnp.where(i < length, automaton[state, ids[..., i]], state)
+
+    read = jnp.minimum(length.max(), options.rationale_budget)  # Past it, the state has no use.
+    marker = jax.lax.fori_loop(0, read, advance, jnp.zeros_like(length))
+    by_number = jax.vmap(jax.random.fold_in, (None, 0))
+    return Draft(rollout, marker, jax.vmap(by_number, (0, None))(keys, jnp.arange(ids.shape[1])))
+
+
+def prefill(
+    cache: list[Pages],
+    model: Decoder,
+    pack: Pack,
+    places: Int[Array, "D T"],
+    ids: Int[Array, "B G R"],
+    *,
+    decoding: Runtime,
+) -> list[Pages]:
+    """Caches prompts, and begun responses: each its opening token, and then its `ids`."""
+    written = pack.in_response & (pack.offset > 0)
+    tokens = jnp.where(written, ids[pack.group, pack.response - 1, pack.offset - 1], pack.ids)
+    attend = packed_attention(pack, decoding)
+
+    def attend_and_keep(q: Array, k: Array, v: Array) -> tuple[Array, list[Array]]:
+        kept = [for_every_shard(x, q.shape[2], decoding) for x in (k, v)]
+        return attend(q, k, v), [decoding.constrain(x, "batch", None, "heads") for x in kept]
+
+    _, (keys, values) = model(tokens, pack.position, attend_and_keep, decoding)
+    return [store(*layer, places, decoding) for layer in zip(cache, keys, values, strict=True)]
+
+
+def burst(
+    cache: list[Pages],
+    draft: Draft,
+    weights: Decoder,
+    slots: Slots,
+    until: Int[Array, " 2"],
+    automaton: Int[Array, "states V"],
+    *,
+    options: SamplingOptions,
+    decoding: Runtime,
+) -> tuple[list[Pages], Draft]:
+    """Decodes until the live slots are down to `until`: in all, or in the busiest copy."""
+    rollout, busy = draft.rollout, slots.response != IDLE
+    at = jnp.divmod(jnp.where(busy, slots.response, rollout.ended.size), options.group_size)
+    ids, length = rollout.responses
+    first, keys = length[at], draft.keys[at]
+    token = jnp.where(first > 0, ids[*at, first - 1], slots.opening)
+    start = _Slot(token, first, draft.marker[at], rollout.sampled[*at, first - 1], ~busy)
+
+    def is_live(slot: _Slot) -> Array:
+        return ~slot.ended & (slot.length < slots.limit)
+
+    def goes_on(state: tuple) -> Array:
+        step, slot, _, _ = state
+        live = is_live(slot).sum(1)
+        return (step < BURST) & (live.sum() > until[0]) & (live.max() > until[1])
+
+    def one_token(state: tuple) -> tuple:
+        step, slot, cache, drawn = state
+        live = is_live(slot)
+        cached = jnp.where(live, slot.length + 1, 0)
+        attend = [
+            functools.partial(cached_attention, c, slots.tables, cached, decoding) for c in cache
+        ]
+        hidden, cache = weights(slot.token, slots.start + slot.length, attend, decoding)
+        logits = to_logits(hidden, weights.unembedding, decoding)
+        after, log_probs = _next_token(slot, logits, keys, automaton, options)
+        slot = jax.tree.map(functools.partial(jnp.where, live), after, slot)
+        new = slot.token, log_probs, slot.sampled
+        return (
+            step + 1,
+            slot,
+            cache,
+            tuple(x.at[step].set(y) for x, y in zip(drawn, new, strict=True)),
+        )
+
+    blank = tuple(
+        decoding.constrain(jnp.zeros((BURST, *busy.shape), dtype), None, "batch")
+        for dtype in (int, float, bool)
+    )
+    start = jax.tree.map(lambda x: decoding.constrain(x, "batch"), start)
+    _, end, cache, drawn = jax.lax.while_loop(goes_on, one_token, (0, start, cache, blank))
+
+    index = first + jnp.arange(BURST)[:, None, None]
+    index = jnp.where(index < end.length, index, options.max_tokens)
+    ids, log_probs, sampled = (
+        old.at[*at, index].set(new, mode="drop")
+        for old, new in zip((ids, rollout.log_probs, rollout.sampled), drawn, strict=True)
+    )
+    length, ended, marker = (
+        old.at[at].set(new, mode="drop")
+        for old, new in (
+            (length, end.length),
+            (rollout.ended, end.ended),
+            (draft.marker, end.marker),
+        )
+    )
+    return cache, Draft(Rollout(Tokens(ids, length), log_probs, sampled, ended), marker, draft.keys)
+
+
+def _next_token(
+    slot: _Slot,
+    logits: Float[Array, "D S V"],
+    keys: UInt32[Array, "D S 2"],
+    automaton: Int[Array, "states V"],
+    options: SamplingOptions,
+) -> tuple[_Slot, Float[Array, "D S"]]:
+    def draw(key: Array, index: Array, logits: Array) -> tuple[Array, Array]:
+        cuts = {"top_k": options.top_k, "top_p": options.top_p}
+        return choose(
+            jax.random.fold_in(key, index), logits, temperature=options.temperature, **cuts
+        )
+
+    token, log_probs = jax.vmap(jax.vmap(draw))(keys, slot.length, logits)
+    written, marker = jnp.zeros_like(slot.ended), slot.marker
+    if options.rationale_budget and options.separator_ids:
+        past, separator = slot.length - options.rationale_budget, jnp.array(options.separator_ids)
+        goes_on = (past > 0) & (past < len(separator)) & ~slot.sampled
+        written = goes_on | ((past == 0) & (marker < len(automaton) - 1))
+        token = jnp.where(written, separator.at[past].get(mode="clip"), token)
+        marker = automaton[marker, token]
+    ended = (token[..., None] == jnp.array(options.end_ids, int)).any(-1)
+    return _Slot(token, slot.length + 1, marker, ~written, ended), jnp.where(written, 0, log_probs)

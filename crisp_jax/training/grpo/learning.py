@@ -1,0 +1,138 @@
+"""From a scored rollout to new weights, computing only the responses that have a gradient."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from crisp_jax.data.packing import Packer, blank_groups, computed_tokens, real_tokens
+from crisp_jax.models.decoder import Decoder, Weights, with_weights, without_adapters
+from crisp_jax.models.flops import pass_flops
+from crisp_jax.models.heads import token_log_probs
+from crisp_jax.models.pack import Pack
+from crisp_jax.objectives.grpo import LossOptions, Targets, grpo_loss, token_shares
+from crisp_jax.objectives.mean import Mean
+from crisp_jax.parallel.programs import Program
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.rollout import Rollout
+from crisp_jax.training.tally import Tally
+from crisp_jax.training.update import TrainState, Updater
+
+
+class Batch(NamedTuple):
+    """One round. The pack says which of the rollout's responses it holds."""
+
+    pack: Pack
+    rollout: Rollout
+    advantages: Float[Array, "B G"]
+    shares: Float[Array, "B G"]
+    kl_weight: ArrayLike
+    old: Float[Array, "N T"] | None
+    reference: Float[Array, "N T"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyLoss:
+    options: LossOptions
+    temperature: float
+
+    def __call__(self, model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
+        pack, rollout = batch.pack.filled(batch.rollout.responses.ids), batch.rollout
+        log_probs, entropy = token_log_probs(model, pack, runtime, temperature=self.temperature)
+        known = batch.advantages, batch.shares, rollout.sampled, rollout.log_probs
+        targets = Targets._make([*map(pack.read, known), batch.old, batch.reference])
+        means = grpo_loss(log_probs, targets, batch.kl_weight, self.options)
+        return means | {"entropy": Mean.of(entropy, targets.mask)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Learning:
+    """`passes` over a rollout, each in `minibatches` updates, of which each takes every n-th group.
+
+    `reference` holds the starting values of the trained weights, and shares the frozen ones with
+    the policy. With LoRA it is empty: the reference is the policy with its adapters off.
+    """
+
+    updater: Updater
+    loss: PolicyLoss
+    packer: Packer
+    reference: Weights | None
+    kl_weight: ArrayLike
+    minibatches: int
+    passes: int
+
+    def __call__(
+        self,
+        state: TrainState,
+        prompts: Sequence[list[int]],
+        rollout: Rollout,
+        advantages: Float[Array, "B G"],
+        tally: Tally,
+    ) -> TrainState:
+        model, runtime = self.updater.model, self.packer.runtime
+        has_kl, how = self.reference is not None, self.loss.options.normalisation
+        shares, lengths = _weigh(rollout, advantages, self.minibatches, how, has_kl, runtime)
+        lengths, fixed = jax.device_get(lengths), self._fixed_models(state.params)
+
+        def batch(pack: Pack) -> Batch:
+            pack, ids = self.packer.on_devices(pack), rollout.responses.ids
+            static = self.loss.temperature, runtime
+            old, reference = (
+                None if m is None else _log_probs(m, pack, ids, *static) for m in fixed
+            )
+            return Batch(pack, rollout, advantages, shares, self.kl_weight, old, reference)
+
+        updates = []
+        for i in range(self.minibatches):
+            is_own = np.arange(len(lengths))[:, None] % self.minibatches == i
+            groups = blank_groups(prompts, lengths * is_own)
+            layouts = self.packer.layouts(groups)
+            updates.append([batch(layout.pack) for layout in layouts])
+            forward = sum(m is not None for m in fixed) * pass_flops(model, groups)
+            tally.count(flops=forward + self.passes * pass_flops(model, groups, backward=True))
+            tally.add_padding(real_tokens(groups), computed_tokens(layouts))
+        for rounds in updates * self.passes:
+            state = self.updater(state, rounds, tally)
+        return state
+
+    def programs(self, state: TrainState, rollout: Rollout) -> Iterator[Program]:
+        runtime, fixed, batches = self.packer.runtime, self._fixed_models(state.params), []
+        each = runtime.abstract("float32", rollout.ended.shape)
+        for pack in self.packer.abstract_packs():
+            rest = pack, rollout.responses.ids, self.loss.temperature, runtime
+            yield from (Program(_log_probs, (m, *rest), {}) for m in fixed if m is not None)
+            log_probs = runtime.abstract("float32", pack.ids.shape, "batch")
+            old, reference = (None if m is None else log_probs for m in fixed)
+            batches.append(Batch(pack, rollout, each, each, self.kl_weight, old, reference))
+        yield from self.updater.programs(state, batches)
+
+    def _fixed_models(self, params: Weights) -> tuple[Decoder | None, Decoder | None]:
+        """The policy before its first update, if there are several, and the reference."""
+        model = self.updater.model
+        old = with_weights(model, params) if self.minibatches * self.passes > 1 else None
+        if self.reference is None:
+            return old, None
+        return old, without_adapters(with_weights(model, self.reference), merge=False)
+
+
+@jax.jit(static_argnums=(2, 3, 4, 5))
+def _weigh(
+    rollout: Rollout, advantages: Array, minibatches: int, how: str, has_kl: bool, runtime: Runtime
+) -> tuple[Float[Array, "B G"], Int[Array, "B G"]]:
+    """Each token's share of its update, and the lengths of the responses that have a gradient."""
+    by_update = rollout.sampled.reshape(-1, minibatches, *rollout.sampled.shape[1:])
+    shares = jax.vmap(lambda mask: token_shares(mask, how), 1, 1)(by_update)
+    lengths = jnp.where(has_kl | (advantages != 0), rollout.responses.length, 0)
+    return runtime.constrain(shares.reshape(advantages.shape)), runtime.constrain(lengths)
+
+
+@jax.jit(static_argnums=(3, 4))
+def _log_probs(
+    model: Decoder, pack: Pack, ids: Int[Array, "B G R"], temperature: float, runtime: Runtime
+) -> Float[Array, "N T"]:
+    log_probs, _ = token_log_probs(model, pack.filled(ids), runtime, temperature=temperature)
+    return runtime.constrain(log_probs, "batch")
