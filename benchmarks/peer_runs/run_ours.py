@@ -101,7 +101,9 @@ def grpo(job: Job, record: Record) -> None:
         longest_prompt=work.P,
         knobs=runtime.replicate(Knobs(NGS_WEIGHT, KL_WEIGHT, Sigmoid(0.0, 1.0), schedule)),
     )
-    flat = pad_tokens([r for group in bench.groups for r in group.responses], work.B * work.G, work.R)
+    flat = pad_tokens(
+        [r for group in bench.groups for r in group.responses], work.B * work.G, work.R
+    )
     fixed = runtime.replicate(Tokens(*(x.reshape(work.B, work.G, *x.shape[1:]) for x in flat)))
     whole = {"responses": fixed, "sampled": fixed.mask, "ended": fixed.length > 0}
 

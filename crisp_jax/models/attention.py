@@ -13,8 +13,9 @@ from crisp_jax.models.kernels.tiled import tiled_attention
 from crisp_jax.models.pack import PADDING, Pack
 from crisp_jax.parallel.runtime import Runtime
 
-# Small tiles stay in a CPU's cache. Large ones keep a GPU busy between its kernels' launches.
-_TILES = {"plain": 128, "fused": 1024}
+# Queries and keys. Small tiles stay in one core's cache, and waste little at a response's edges.
+# Large ones keep a GPU busy between its kernels' launches.
+_TILES = {"plain": (32, 64), "fused": (1024, 1024)}
 
 
 def packed_attention(pack: Pack, runtime: Runtime) -> Callable[[Array, Array, Array], Array]:
@@ -26,7 +27,8 @@ def packed_attention(pack: Pack, runtime: Runtime) -> Callable[[Array, Array, Ar
         if runtime.attention == "splash":
             interpret = runtime.platform != "tpu"
             return splash_attention(q, k, v, spans, group, in_prompt, interpret=interpret)[None]
-        return tiled_attention(q, k, v, spans, tile=_TILES[runtime.attention])[None]
+        tile, width = _TILES[runtime.attention if runtime.platform == "cpu" else "fused"]
+        return tiled_attention(q, k, v, spans, tile=tile, width=width)[None]
 
     def attend(q: Array, k: Array, v: Array) -> Array:
         heads, rows = runtime.spec(q, "batch", None, "heads"), runtime.spec(q, "batch")

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from crisp_jax.parallel.runtime import Runtime
 
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 _keep = jax.lax.optimization_barrier  # Stops XLA from swapping the sides of a product back.
 
 
@@ -19,10 +19,10 @@ def project(
     weight = weight.astype(x.dtype)
     if runtime.platform != "cpu" or x.dtype != jnp.float32:
         return _product(x, weight, dtype)
-    if math.prod(x.shape[:-1]) > _FEW_ROWS:
+    if not 1 < math.prod(x.shape[:-1]) <= _FEW_ROWS:
         return _cpu_product(x, weight)
     # The right-hand side is repacked for each product. In decoding, that must not be the weight.
-    return jnp.moveaxis(_keep(jnp.tensordot(weight, _keep(jnp.moveaxis(x, -1, 0)), 1)), 0, -1)
+    return jnp.moveaxis(_keep(jnp.inner(weight, x)), 0, -1)
 
 
 def _product(x: Array, weight: Array, dtype: str = "") -> Array:

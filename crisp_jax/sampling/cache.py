@@ -25,7 +25,7 @@ class Pages(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The pages that a copy's S slots read. Its W prompts each have M seats, for their slots."""
+    """The pages that a copy's S slots read. A prompt is read once for up to M slots, in W readings."""
 
     pages: Int[Array, "D S most"]
     seat: Int[Array, "D S"]  # Among the W x M.
@@ -34,6 +34,7 @@ class Tables(NamedTuple):
     seated: Int[Array, "D W M"]  # The slot in each seat.
 
 
+@jax.jit(static_argnums=4)
 def store(
     pages: Pages,
     k: Float[Array, "D T Hkv K"],
@@ -53,6 +54,7 @@ def store(
     )(pages, k, v, places)
 
 
+@jax.jit(static_argnums=3)  # So that it is traced once for all layers.
 def cached_attention(
     pages: Pages,
     tables: Tables,
@@ -95,7 +97,7 @@ def cached_attention(
 def _read(q: Array, pages: Pages, table: Array, length: Array, decoding: Runtime) -> Partial:
     if decoding.attention == "splash":
         return paged_tpu.read_pages(q, *pages, table, length, interpret=decoding.platform != "tpu")
-    together = len(q) if decoding.attention == "fused" else min(16, max(2, len(q) // 4))
+    together = max(1, 48 // q.shape[2]) if decoding.platform == "cpu" else len(q)
     return paged.read_pages(q, *pages, table, length, together=together)
 
 

@@ -34,7 +34,7 @@ class Slots(NamedTuple):
     @classmethod
     def of(cls, make: Callable[..., Any], S: int, sizes: Sizes) -> "Slots":
         """With each array from `make(*shape)`, whose shape leaves out D."""
-        W, M = min(S, sizes.groups), min(S, sizes.group_size)
+        W, M = sizes.seating(S)
         own, shared = map(sizes.pages_for, (sizes.longest_response, sizes.longest_prompt))
         tables = Tables(make(S, own), make(S), make(W, shared), make(W), make(W, M))
         return cls(make(S), make(S), make(S), make(S), tables)

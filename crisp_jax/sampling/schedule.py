@@ -130,12 +130,16 @@ class Copy:
             slots.opening[slot], slots.start[slot] = prompt[-1], len(prompt) - 1
             tables.pages[slot, : len(pages)] = pages
             members[group].append(slot)
-        for i, (group, seated) in enumerate(members.items()):
+        M = tables.seated.shape[1]
+        readings = (
+            (g, own[i : i + M]) for g, own in members.items() for i in range(0, len(own), M)
+        )
+        for i, (group, seated) in enumerate(readings):
             pages = self._prompt_pages[group]
             tables.prompt_pages[i, : len(pages)] = pages
             tables.prompt_length[i] = len(work.prompts[group]) - 1
             tables.seated[i, : len(seated)] = seated
-            tables.seat[seated] = i * tables.seated.shape[1] + np.arange(len(seated))
+            tables.seat[seated] = i * M + np.arange(len(seated))
         return slots
 
     def _lack(self, response: int) -> int:

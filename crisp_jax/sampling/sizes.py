@@ -50,12 +50,20 @@ class Sizes(NamedTuple):
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page)
 
+    def seating(self, width: int) -> tuple[int, int]:
+        """The most readings of a prompt that `width` slots need, and the seats in each.
+
+        By the time the batch has narrowed, few of a group's responses are left.
+        """
+        seats = min(width, self.group_size, -(-2 * self.group_size * width // self.slots))
+        return min(width, self.groups + (width // seats if seats < self.group_size else 0)), seats
+
     def widths(self, decoding: Runtime) -> list[int]:
         """The compiled numbers of slots, widest first.
 
         A narrow step waits for the weights, so there it pays less to narrow further.
         """
-        narrower = (128, 64, 32, 16, 8, 2) if decoding.platform == "cpu" else (128, 32, 8)
+        narrower = (128, 64, 32, 16, 4, 1) if decoding.platform == "cpu" else (128, 32, 8)
         return [self.slots, *(width for width in narrower if width <= self.slots * 3 / 4)]
 
 

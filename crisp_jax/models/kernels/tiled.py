@@ -36,8 +36,9 @@ def tiled_attention(
     spans: Spans,
     *,
     tile: int,
+    width: int,
 ) -> Float[Array, "T H K"]:
-    """`q` is already scaled. A block has `tile` queries, and a window `tile` keys."""
+    """`q` is already scaled. A block has `tile` queries, and a window `width` keys."""
     (T, H, K), Hkv, tile = q.shape, k.shape[1], min(tile, len(q))
     places = jnp.arange(T + -T % tile)
 
@@ -51,54 +52,60 @@ def tiled_attention(
         *jax.tree.map(lambda x: x.reshape(-1, tile), (places, spans)),
     )
     blocks = blocks._replace(q=blocks.q.reshape(len(blocks.q), Hkv, -1, K))
-    mixed = _attend(blocks, padded(k).swapaxes(0, 1), padded(v).swapaxes(0, 1))
+    mixed = _attend(min(width, T), blocks, padded(k).swapaxes(0, 1), padded(v).swapaxes(0, 1))
     return mixed.reshape(-1, H, tile, K).swapaxes(1, 2).reshape(-1, H, K)[:T]
 
 
-def window_counts(places: Int[Array, " Q"], spans: Spans) -> tuple[Array, Array]:
+def window_counts(places: Int[Array, " Q"], spans: Spans, width: int) -> tuple[Array, Array]:
     """How many windows a block reads: of its first token's prompt, and of the stretch."""
     prompt, stretch = spans.prompt_end[0] - spans.prompt_start[0], places[-1] + 1 - spans.start[0]
-    return -(-prompt // len(places)), -(-stretch // len(places))
+    return -(-prompt // width), -(-stretch // width)
 
 
 def _over_windows(
-    visit: Callable[[State, Callable, Array, Array], State], state: State, block: _Block, k: Array
+    visit: Callable[[State, Callable, Array, Array], State],
+    state: State,
+    block: _Block,
+    k: Array,
+    width: int,
 ) -> State:
     """Folds `visit(state, window of, the window's start, scores)` over what the block sees."""
     q, places, spans = block
-    tile, (in_prompt, in_stretch) = len(places), window_counts(places, spans)
+    tile, (in_prompt, in_stretch) = len(places), window_counts(places, spans, width)
 
     def one(i: Array, state: State) -> State:
         is_prompt = i < in_prompt
-        first = jnp.where(is_prompt, spans.prompt_start[0], spans.start[0] - in_prompt * tile)
-        first += i * tile
+        first = jnp.where(is_prompt, spans.prompt_start[0], spans.start[0] - in_prompt * width)
+        first += i * width
         end = jnp.where(is_prompt, spans.prompt_end[0], k.shape[1])
-        at = jnp.minimum(first, k.shape[1] - tile)
-        keys = at + jnp.arange(tile)
+        at = jnp.minimum(first, k.shape[1] - width)
+        keys = at + jnp.arange(width)
         own = (spans.start[:, None] <= keys) & (keys <= places[:, None])
         prompt = (spans.prompt_start[:, None] <= keys) & (keys < spans.prompt_end[:, None])
         bias = _keep(jnp.where((own | prompt) & (first <= keys) & (keys < end), 0, MASKED))
         window = functools.partial(
-            jax.lax.dynamic_slice_in_dim, start_index=at, slice_size=tile, axis=1
+            jax.lax.dynamic_slice_in_dim, start_index=at, slice_size=width, axis=1
         )
         scores = product(q, window(k).mT)
-        scores = (scores.reshape(-1, tile, tile) + bias).reshape(scores.shape)
+        scores = (scores.reshape(-1, tile, width) + bias).reshape(scores.shape)
         return visit(state, window, at, scores)
 
     return jax.lax.fori_loop(0, in_prompt + in_stretch, one, state)
 
 
-@jax.custom_vjp
-def _attend(blocks: _Block, k: Float[Array, "Hkv T K"], v: Float[Array, "Hkv T K"]) -> Array:
-    return _forward(blocks, k, v)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(
+    width: int, blocks: _Block, k: Float[Array, "Hkv T K"], v: Float[Array, "Hkv T K"]
+) -> Array:
+    return _forward(width, blocks, k, v)[0]
 
 
-def _forward(blocks: _Block, k: Array, v: Array) -> tuple[Array, tuple]:
+def _forward(width: int, blocks: _Block, k: Array, v: Array) -> tuple[Array, tuple]:
     def visit(seen: Partial, window: Callable, _: Array, scores: Array) -> Partial:
         return seen.extend(scores, window(v))
 
     def one_block(block: _Block) -> tuple[Array, Array]:
-        seen = _over_windows(visit, Partial.empty(block.q.shape), block, k)
+        seen = _over_windows(visit, Partial.empty(block.q.shape), block, k, width)
         return seen.mean.astype(v.dtype), seen.top + jnp.log(seen.total)
 
     mixed, normaliser = (
@@ -107,7 +114,7 @@ def _forward(blocks: _Block, k: Array, v: Array) -> tuple[Array, tuple]:
     return mixed, (blocks, k, v, mixed, normaliser)
 
 
-def _backward(saved: tuple, d_mixed: Array) -> tuple[_Block, Array, Array]:
+def _backward(width: int, saved: tuple, d_mixed: Array) -> tuple[_Block, Array, Array]:
     blocks, k, v, mixed, normaliser = saved
 
     def one_block(sums: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
@@ -128,7 +135,7 @@ def _backward(saved: tuple, d_mixed: Array) -> tuple[_Block, Array, Array]:
             dq += product(d_scores, window(k))
             return dq, add(dk, q_turned, d_scores), add(dv, d_turned, weights)
 
-        dq, dk, dv = _over_windows(visit, (jnp.zeros(block.q.shape), *sums), block, k)
+        dq, dk, dv = _over_windows(visit, (jnp.zeros(block.q.shape), *sums), block, k, width)
         return (dk, dv), dq.astype(k.dtype)
 
     expected = jnp.sum(d_mixed.astype(float) * mixed, -1)
