@@ -47,6 +47,14 @@ def test_ngs_gives_more_grounded_rationales(planted, tmp_path):
     assert results["policy.grounding_after"] > without["policy.grounding_after"] + 0.2
 
 
+def test_carry_over_learns_too(planted, tmp_path):
+    for stage in ("rm", "ngs", "sft"):
+        (tmp_path / stage).symlink_to(planted[0] / stage)
+    results = crisp("grpo", tmp_path, "grpo.max_staleness=1")
+    assert results["policy.compliance_after"] - results["policy.compliance_before"] >= 0.3
+    assert max(row.get("staleness", 0) for row in read_metrics(tmp_path / "policy")) > 0
+
+
 def test_shuffled_labels_teach_nothing(planted, tmp_path):
     rng, lines = random.Random(0), []
     for line in (planted[0] / "planted" / "data" / "scored.jsonl").read_text().splitlines():

@@ -11,7 +11,8 @@ from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.pack import PADDING, Pack
 from crisp_jax.parallel.runtime import Runtime
 
-_SHARES = (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # Of the longest row. Each is a compilation.
+# Of the longest row. Each is a compilation; up to three of them add up close to any length.
+_SHARES = (1, 12 / 16, 9 / 16, 6 / 16, 3 / 16, 1 / 16)
 
 
 class Placed(NamedTuple):

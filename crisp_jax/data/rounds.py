@@ -14,6 +14,7 @@ import numpy as np
 Unit = tuple[int, ...]  # Responses that have to share a row: one, or the two of a pair.
 Row = dict[int, list[Unit]]  # By group.
 _MOST_LAST_ROUNDS = 3
+_MOST_RETRIED_ROUNDS = 4  # Full ones, filled again with each ending. Any more are filled once.
 
 
 class Piece(NamedTuple):
@@ -61,25 +62,26 @@ def plan_rounds(pieces: Sequence[Piece], lengths: Sequence[int], shards: int) ->
     assert all(piece.least <= longest for piece in pieces), "a unit is longer than any row"
     while pieces:
         tokens, least = sum(piece.size for piece in pieces), max(piece.least for piece in pieces)
-        whole_rounds = tokens // (longest * shards) - 1
-        for ending in _endings(lengths) if whole_rounds < 1 else ():
-            if sum(ending) * shards >= tokens and ending[0] >= least:
-                last, left = _fill(pieces, ending, shards)
+        full = [longest] * (tokens // (longest * shards) - 1)
+        for ending in _endings(lengths) if len(full) <= _MOST_RETRIED_ROUNDS else ():
+            tried = [*full, *ending]
+            if sum(tried) * shards >= tokens and tried[0] >= least:
+                last, left = _fill(pieces, tried, shards)
                 if not left:
                     return rounds + last
-        filled, pieces = _fill(pieces, [longest] * max(whole_rounds, 1), shards)
+        filled, pieces = _fill(pieces, full[_MOST_RETRIED_ROUNDS:] or [longest], shards)
         rounds += filled
     return rounds
 
 
 def _endings(lengths: Sequence[int]) -> list[tuple[int, ...]]:
-    """Cheapest first. Each round gathers the weights again, which is worth half a short row."""
+    """Cheapest first. Each round gathers the weights again, which costs as much as a few tokens."""
     ordered = sorted(lengths, reverse=True)
     choices = (
         itertools.combinations_with_replacement(ordered, count + 1)
         for count in range(_MOST_LAST_ROUNDS)
     )
-    return sorted(itertools.chain(*choices), key=lambda c: sum(c) + len(c) * ordered[-1] / 2)
+    return sorted(itertools.chain(*choices), key=lambda c: sum(c) + len(c) * ordered[-1] / 8)
 
 
 def _fill(

@@ -25,7 +25,7 @@ class Pages(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The pages that a copy's S slots read. A prompt is read once for up to M slots, in W readings."""
+    """The pages that a copy's S slots read. Each of W readings of a prompt seats M slots."""
 
     pages: Int[Array, "D S most"]
     seat: Int[Array, "D S"]  # Among the W x M.

@@ -1,5 +1,6 @@
 """How many slots and pages each copy of the model gets, from the work and the chip's memory."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ BURST = 64  # The most tokens between two looks at the lengths.
 
 class Sizes(NamedTuple):
     slots: int
+    share: int  # The responses that a copy has to write.
     pages: int
     page: int  # Tokens.
     groups: int
@@ -45,7 +47,7 @@ class Sizes(NamedTuple):
         prompts = min(B, -(-share // G) + 1, 2 * slots + 1)
         enough = slots * (for_response + 2) + prompts * for_prompt
         least = for_response + 2 * for_prompt
-        return cls(slots, max(least, min(room, enough)), page, B, G, P, R)
+        return cls(slots, share, max(least, min(room, enough)), page, B, G, P, R)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page)
@@ -53,9 +55,10 @@ class Sizes(NamedTuple):
     def seating(self, width: int) -> tuple[int, int]:
         """The most readings of a prompt that `width` slots need, and the seats in each.
 
-        By the time the batch has narrowed, few of a group's responses are left.
+        Few of a group's responses are live together once slots are refilled, or have narrowed.
         """
-        seats = min(width, self.group_size, -(-2 * self.group_size * width // self.slots))
+        usual = self.group_size * width / min(self.share, 4 * self.slots)
+        seats = min(width, self.group_size, math.ceil(2 * usual))
         return min(width, self.groups + (width // seats if seats < self.group_size else 0)), seats
 
     def widths(self, decoding: Runtime) -> list[int]:

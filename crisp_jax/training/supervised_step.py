@@ -31,7 +31,7 @@ class Item(NamedTuple):
         """What has to share a row: each (better, worse) pair, or else each response."""
         if "pairs" in self.targets:
             return [(i, j) for i, j in np.argwhere(self.targets["pairs"]).tolist()]
-        return [(i,) for i in range(len(self.group.responses))]
+        return [(i,) for i, ids in enumerate(self.group.responses) if len(ids)]
 
 
 class Batch(NamedTuple):

@@ -14,8 +14,7 @@ from crisp_jax.evals.runner import choose_evaluations
 from crisp_jax.parallel.chips import Topology
 from crisp_jax.planning.plan import target_runtime
 from crisp_jax.sweep import list_trials
-from crisp_jax.training.grpo.trainer import check_grpo_batches
-from crisp_jax.training.supervised import check_batch
+from crisp_jax.training.grpo.engine import check_minibatches
 from crisp_jax.validation import validate_config
 
 PROGRAMS = ("crisp", "crisp-data", "gcloud", "launch/tpu.sh", "launch/local.sh")
@@ -43,10 +42,8 @@ def check_crisp(words, on_pod):
         assert len(list_trials(config)) >= args.part[1]
     if on_pod:
         assert args.workdir.startswith("gs://") and config.data.path.startswith("gs://")
-        runtime = target_runtime(config, Topology.named("v5e-64"), False)
-        check_grpo_batches(config.grpo, runtime)
-        for stage in ("rm", "ngs"):
-            check_batch(config[stage], stage, runtime)
+        target_runtime(config, Topology.named("v5e-64"), False)
+        check_minibatches(config.grpo)
 
 
 @pytest.mark.parametrize("page", ["pods.md", "reproducing.md"])

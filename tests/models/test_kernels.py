@@ -1,46 +1,95 @@
+"""Each attention kernel, against a softmax over the whole masked matrix of scores."""
+
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from crisp_jax.models.attention import group_attention
-from crisp_jax.models.splash import _kernel
+from crisp_jax.models.attention import packed_attention
+from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.models.kernels import paged, paged_tpu
+from crisp_jax.models.kernels.splash import needed_blocks
+from crisp_jax.models.kernels.tiled import window_counts
 
 
-def outputs_and_gradients(runtime, shape, heads, kv_heads):
-    P, G, R = shape
-    rng = np.random.default_rng(0)
-    q, k, v, weights = (
-        rng.standard_normal((2, P + G * R, n, 16), np.float32)
-        for n in (heads, kv_heads, kv_heads, heads)
-    )
-    lengths = np.array([P, P // 3])
-    place = np.arange(P + G * R)
-    weights *= ((place < lengths[:, None]) | (place >= P))[..., None, None]
+def plain_attention(pack, q, k, v):
+    group, response, place = pack.group[:, None], pack.response[:, None], jnp.arange(q.shape[1])
+    own_or_prompt = (response == 0) | (response == response.mT)
+    sees = (place <= place[:, None]) & (group == group.mT) & own_or_prompt
+    return jax.nn.dot_product_attention(q, k, v, mask=sees[:, None])
 
-    def loss(q, k, v):
-        mixed = group_attention(q, k, v, lengths, shape, runtime) * weights
+
+@functools.partial(jax.jit, static_argnums=0)
+def outputs_and_gradients(runtime, pack, weights, *qkv):
+    def loss(*qkv):
+        mixed = packed_attention(pack, runtime)(*qkv) if runtime else plain_attention(pack, *qkv)
+        mixed *= weights * (pack.group >= 0)[..., None, None]
         return mixed.sum(), mixed
 
-    grads, mixed = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(q, k, v)
+    grads, mixed = jax.grad(loss, (0, 1, 2), has_aux=True)(*qkv)
     return dict(zip("oqkv", (mixed, *grads), strict=True))
 
 
 @pytest.mark.parametrize(
     ("attention", "mesh", "heads", "kv_heads"),
     [
+        ("plain", (1, 1, 1), 4, 2),
+        ("fused", (1, 1, 1), 4, 2),
         ("splash", (1, 2, 4), 4, 2),  # Fewer key heads than the tensor axis.
         pytest.param("splash", (1, 1, 2), 3, 1, marks=pytest.mark.slow),  # Heads don't divide.
-        ("fused", (1, 1, 1), 4, 2),
     ],
 )
-def test_kernel_matches_the_plain_path(runtime, attention, mesh, heads, kv_heads):
-    case = (70, 3, 45), heads, kv_heads
-    ours = outputs_and_gradients(tiny.runtime(*mesh, attention=attention), *case)
-    tiny.assert_close(ours, outputs_and_gradients(runtime, *case))
+@settings(max_examples=8)
+@given(seed=st.integers(0, 999), shape=st.sampled_from([(1, 1, 1), (3, 9, 4), (150, 2, 130)]))
+def test_a_packed_kernel_matches_plain_attention(attention, mesh, heads, kv_heads, seed, shape):
+    runtime, T = tiny.runtime(*mesh, attention=attention), 420
+    count = runtime.batch_shards * (T // (shape[0] + shape[1] * shape[2]))
+    pack, _ = tiny.one_pack(tiny.random_groups(count, seed, shape), T, runtime)
+    rng, counts = np.random.default_rng(seed), (heads, heads, kv_heads, kv_heads)
+    inputs = [rng.standard_normal((len(pack.ids), T, n, 16), np.float32) for n in counts]
+    ours, expected = (outputs_and_gradients(how, pack, *inputs) for how in (runtime, None))
+    tiny.assert_close(ours, expected)
 
 
-def test_splash_skips_the_blocks_of_other_responses():
-    kernel = _kernel((128, 4, 128), 640, 128, 1, interpret=True)
-    # The prompt's own block, then the prompt's and its own for each response.
-    assert np.count_nonzero(kernel.fwd_mask_info.block_mask) == 1 + 4 * 2
+def test_kernels_skip_the_blocks_of_other_responses_other_groups_and_padding(runtime):
+    pack, _ = tiny.one_pack([EncodedGroup([0] * 128, [[0] * 128] * 3)] * 2, 1280, runtime)
+    spans = jax.tree.map(lambda x: x[0], pack.spans)
+    # A prompt or padding sees its own block, and a response its own and the prompt's.
+    expected = [1, 2, 2, 2, 1, 2, 2, 2, 1, 1]
+    in_prompt = (pack.group[0] >= 0) & (pack.response[0] == 0)
+    assert needed_blocks(spans, in_prompt, 128).sum(1).tolist() == expected
+    blocks = jax.tree.map(lambda x: x.reshape(-1, 128), (jnp.arange(1280), spans))
+    assert sum(jax.vmap(window_counts, (0, 0, None))(*blocks, 128)).tolist() == expected
+
+
+READERS = {
+    "xla": jax.jit(functools.partial(paged.read_pages, together=2)),
+    "tpu": jax.jit(functools.partial(paged_tpu.read_pages, interpret=True)),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@given(
+    lengths=st.lists(st.sampled_from([0, 1, 16, 48]) | st.integers(0, 48), min_size=5, max_size=5)
+)
+def test_a_paged_kernel_matches_plain_attention_and_reads_only_filled_pages(reader, lengths):
+    rng, length = np.random.default_rng(lengths), np.array(lengths, np.int32)
+    q, (keys, values) = (
+        rng.standard_normal((5, 2, 3, 8), "f4"),
+        rng.standard_normal((2, 16, 2, 16, 8), "f4"),
+    )
+    table = 1 + rng.permutation(15).reshape(5, 3).astype(np.int32)
+    values[table[np.arange(3) * 16 >= length[:, None]]] = np.nan
+    found = READERS[reader](q, keys, values, table, length)
+    for owner, n in enumerate(lengths):
+        k, v = (np.concatenate(x[table[owner]], axis=1)[:, :n] for x in (keys, values))
+        weights = np.exp(q[owner] @ k.swapaxes(1, 2))
+        total = found.total[owner] * np.exp(found.top[owner])
+        np.testing.assert_allclose(total, weights.sum(-1), rtol=1e-4)
+        expected = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-30)
+        np.testing.assert_allclose(found.mean[owner], expected, atol=1e-5)

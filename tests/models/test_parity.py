@@ -6,10 +6,9 @@ import pytest
 import tiny
 import torch
 
-from crisp_jax.data.collate import collate_groups
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.folder import ModelFolder
-from crisp_jax.models.group import hidden_states
+from crisp_jax.models.heads import hidden_states
 from crisp_jax.models.logits import to_logits
 from crisp_jax.sampling.generator import Generator
 
@@ -34,16 +33,13 @@ SHAPES = [
 
 def logits_error(name, runtime, prompt, response):
     @jax.jit
-    def logits(model, group):
-        return to_logits(hidden_states(model, group, runtime)[1][:, 0], model.unembedding, runtime)
+    def logits(model, pack):
+        return to_logits(hidden_states(model, pack, runtime), model.unembedding, runtime)[:, :-2]
 
-    shape = len(prompt) + 2, 1, len(response)
-    group = collate_groups([EncodedGroup(prompt, [response])], 1, shape)
+    pack, _ = tiny.one_pack([EncodedGroup(prompt, [response])], len(prompt + response) + 2, runtime)
     with torch.no_grad():
-        expected = tiny.torch_model(name)(torch.tensor([prompt + response])).logits[
-            :, len(prompt) :
-        ]
-    return np.abs(logits(ModelFolder(name).load(runtime), group) - expected.numpy()).max()
+        expected = tiny.torch_model(name)(torch.tensor([prompt + response])).logits
+    return np.abs(logits(ModelFolder(name).load(runtime), pack) - expected.numpy()).max()
 
 
 def greedy_texts(name, runtime, prompt, tokens):

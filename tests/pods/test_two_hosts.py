@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -99,6 +100,43 @@ def test_one_hosts_sigterm_saves_on_both_and_its_damaged_shard_is_passed_over(tm
     assert outcome(workdir) == unbroken
 
 
+def test_killed_hosts_carry_over_the_same_unfinished_groups(tmp_path, models):
+    settings = {
+        "grpo.steps": 30,
+        "grpo.max_staleness": 2,
+        "grpo.eval_every": 0,
+        "grpo.eval_prompts": 1,
+        "grpo.reward_model": models(labels=1),
+        "grpo.ngs_weight": 0,
+        "grpo.kl_weight": 0,
+        "policy.model": models(eos_token_id=list(range(94, 130))),
+        "policy.format": "plain",
+        "grpo.batch_size": 3,
+        "grpo.group_size": 2,
+        "runtime.slots": 2,
+        "checkpoint.every": 4,
+    }
+    whole, broken = (
+        ["grpo", "--config=planted", f"--workdir={tmp_path / name}", *flags(settings)]
+        for name in ("whole", "broken")
+    )
+    finish(tmp_path, whole, 2)
+    with Hosts(tmp_path, broken, broken) as hosts:
+        wait_for(lambda: saved_steps(epath.Path(tmp_path) / "broken/policy/checkpoints"))
+        hosts.processes[1].kill()
+    resumed = int(re.search(r"continuing from step (\d+)", finish(tmp_path, broken, 2))[1])
+
+    rows, expected = (
+        [{k: v for k, v in row.items() if "second" not in k} for row in read_metrics(folder)]
+        for folder in (tmp_path / "broken/policy", tmp_path / "whole/policy")
+    )
+    assert rows == expected
+    assert rows[resumed]["staleness"] > 0 < rows[resumed]["rebuilt_tokens"]
+    assert rows[resumed]["grad_norm"] > 0
+    ours, theirs = (tmp_path / name / "policy/model.safetensors" for name in ("broken", "whole"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [
@@ -151,11 +189,11 @@ def test_two_launched_hosts_match_one_process(tmp_path):
 
 
 def numbers(workdir):
-    """Every figure and logged value, apart from timings."""
+    """Every figure and logged value, apart from timings and the use of the devices."""
     found = json.loads((workdir / "results.json").read_text())
     for stage in ("rm", "ngs", "sft", "dpo", "policy"):
         for row in read_metrics(workdir / stage):
             for key, value in row.items():
-                if isinstance(value, int | float) and "second" not in key:
+                if isinstance(value, int | float) and not re.search("second|padding|idle", key):
                     found[stage, row["step"], row["kind"], key] = value
     return found

@@ -7,12 +7,11 @@ import tiny
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from crisp_jax.data.collate import pad_tokens
+from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.chat import Chat
-from crisp_jax.models.group import Tokens
 from crisp_jax.rewards.split import as_reply, build_id_map, find_sections
 from crisp_jax.sampling.format import Format
-from crisp_jax.sampling.sampler import Rollout
+from crisp_jax.sampling.rollout import Rollout
 
 SCORER = Chat(tiny.tokenizer(tiny.real_template("qwen3")))
 POLICIES = {

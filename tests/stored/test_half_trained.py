@@ -2,11 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import make_half_trained as stored
 import pytest
+from ml_collections import ConfigDict
 
 import crisp_jax
+from crisp_jax.run import Run
+from crisp_jax.training.stage import check_settings
 
 UNBROKEN = json.loads((stored.FOLDER / "unbroken.json").read_text())
 
@@ -42,3 +46,13 @@ def test_grpo_keeps_the_releases_prompts_budget_and_schedule():
         for key in ("step", "responses", "prompts"):
             assert row[key] == released[key]
         assert row["learning_rate"] == pytest.approx(released["learning_rate"])
+
+
+def test_a_released_stage_refuses_carry_over_and_takes_a_config_without_the_later_keys():
+    config = ConfigDict(json.loads(Path("policy/config.json").read_text())["config"])
+    assert "max_staleness" not in config.grpo
+    run = Run(config, "policy")
+    check_settings(run, "policy")
+    config.grpo.max_staleness = 1
+    with pytest.raises(crisp_jax.InputError, match="grpo.max_staleness"):
+        check_settings(run, "policy")

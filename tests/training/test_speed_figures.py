@@ -8,11 +8,10 @@ from small_runs import small_config
 from torch.utils.flop_counter import FlopCounterMode
 
 import crisp_jax
-from crisp_jax.data.collate import collate_groups
 from crisp_jax.metrics import read_metrics
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, Tuning
-from crisp_jax.models.flops import batch_flops
+from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.folder import ModelFolder
 from crisp_jax.parallel import chips
 
@@ -24,21 +23,20 @@ def test_flops_are_those_that_torch_counts_less_the_masked_scores(models):
     with FlopCounterMode(display=False) as counter:
         theirs(torch.ones((1, length), dtype=int)).last_hidden_state.sum().backward()
     masked = 3 * arch.layers * 4 * arch.heads * arch.head_size * length * (length - 1) / 2
-    padded = collate_groups([EncodedGroup([1] * 7, [[1] * 5])], 3, (9, 2, 8))
-    ours = batch_flops(Decoder(arch, labels=1, tuning=Tuning()), padded, backward=True)
+    groups = [EncodedGroup([1] * 7, [[1] * 5, []]), EncodedGroup([1] * 3, [[]])]
+    ours = pass_flops(Decoder(arch, labels=1, tuning=Tuning()), groups, backward=True)
     assert ours == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
-    assert padded.padding_share == pytest.approx(1 - 12 / 75)
 
 
 def test_a_prompt_counts_once_for_all_of_its_responses(models):
     model = Decoder(ModelFolder(models()).arch)
 
     def flops(*lengths):
-        group = EncodedGroup([1] * 7, [[1] * n for n in lengths])
-        return batch_flops(model, collate_groups([group], 1, (7, 2, 5)))
+        return pass_flops(model, [EncodedGroup([1] * 7, [[1] * n for n in lengths])])
 
-    assert flops(3, 5) == pytest.approx(flops(3) + flops(5) - flops())
-    assert flops(5) > flops(3) > flops() > 0
+    prompt = 2 * flops(1) - flops(1, 1)
+    assert flops(3, 5) == pytest.approx(flops(3) + flops(5) - prompt)
+    assert flops(5) > flops(3) > prompt > 0
 
 
 def test_only_known_chips_have_a_peak():
@@ -57,4 +55,4 @@ def test_a_run_logs_its_speed_and_traces_the_chosen_steps(models, tmp_path, monk
         np.testing.assert_allclose(row["mfu"], row["flops_per_second"] / 8e9)
         assert row["mfu"] > 0
     (trace,) = (tmp_path / "rm" / "tensorboard").rglob("*.xplane.pb")
-    assert b"supervised_step" in trace.read_bytes()
+    assert b"round_gradients" in trace.read_bytes()

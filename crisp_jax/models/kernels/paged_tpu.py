@@ -1,5 +1,6 @@
 """Attention over a paged cache as a Pallas kernel for TPUs. Its grid lists the filled pages."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from crisp_jax.models.kernels.softmax import MASKED, Partial
 
 _SUBLANES, _LANES = 8, 128
+_dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def read_pages(
@@ -46,10 +48,10 @@ def read_pages(
 
         filled = jax.lax.broadcasted_iota(jnp.int32, (rows, L), 1) < left[i]
         for h in range(Hkv):
-            scores = jnp.where(filled, pl.dot(q[h], k[h], trans_b=True), MASKED)
+            scores = jnp.where(filled, _dot("qk,lk->ql", q[h], k[h]), MASKED)
             new_top = jnp.maximum(top[h], scores.max(1, keepdims=True))
             weights, old = jnp.exp(scores - new_top[:, :1]), jnp.exp(top[h] - new_top)
-            mixed[h] = old[:, :1] * mixed[h] + pl.dot(weights.astype(v.dtype), v[h])
+            mixed[h] = old[:, :1] * mixed[h] + _dot("ql,lk->qk", weights.astype(v.dtype), v[h])
             total[h] = old * total[h] + weights.sum(1, keepdims=True)
             top[h] = new_top
 

@@ -54,7 +54,7 @@ class GrpoStep:
     def __call__(self, state: TrainState, step: int) -> tuple[TrainState, Tally]:
         """Sample, score, mix, advantages, update. `step` is the number of steps taken so far."""
         tally = Tally()
-        state, chosen, rollout = self._next_groups(state, step, tally)
+        state, chosen, rollout = self.next_groups(state, step, tally)
         rewards = self.reward(chosen, rollout, tally, on_device=self.on_device)
         prompts = self.texts.prompts.of(chosen).policy
         state = self.engine.learning(state, prompts, rollout, rewards.advantages, tally)
@@ -89,7 +89,7 @@ class GrpoStep:
     def programs(self, state: TrainState) -> Iterator[Program]:
         return itertools.chain(*self.engine.programs(state).values())
 
-    def _next_groups(
+    def next_groups(
         self, state: TrainState, step: int, tally: Tally
     ) -> tuple[TrainState, list[int], Rollout]:
         """A batch of groups that have ended, and their examples."""
