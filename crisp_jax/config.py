@@ -143,7 +143,7 @@ def default_config() -> ConfigDict:
             "clip_low": 0.2,  # ε below a ratio of 1.
             "clip_high": 0.2,  # ε above.
             "kl_weight": 0.01,  # β. At 0 no reference model is loaded.
-            "importance_cap": 0.0,  # Weigh tokens by π_old / π_sampler up to this; carry-over: 2.
+            "importance_cap": 0.0,  # Caps the weight π_old / π_sampler. 0: off; carry-over takes 2.
             "max_staleness": 0,  # Steps for which a group may be carried over, unfinished.
             "minibatch_size": 0,  # Prompts an optimiser update.
             "updates_per_rollout": 1,  # Passes over each rollout.

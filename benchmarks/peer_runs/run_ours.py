@@ -105,7 +105,7 @@ def grpo(job: Job, record: Record) -> None:
         [r for group in bench.groups for r in group.responses], work.B * work.G, work.R
     )
     fixed = runtime.replicate(Tokens(*(x.reshape(work.B, work.G, *x.shape[1:]) for x in flat)))
-    whole = {"responses": fixed, "sampled": fixed.mask, "ended": fixed.length > 0}
+    whole: dict[str, Any] = {"responses": fixed, "sampled": fixed.mask, "ended": fixed.length > 0}
 
     record.start()
     for step in range(job.steps):

@@ -58,7 +58,8 @@ class Round(NamedTuple):
 
 def plan_rounds(pieces: Sequence[Piece], lengths: Sequence[int], shards: int) -> list[Round]:
     """Rounds at the longest of `lengths`, then the cheapest few that hold what is left."""
-    longest, rounds = max(lengths), []
+    longest = max(lengths)
+    rounds: list[Round] = []
     assert all(piece.least <= longest for piece in pieces), "a unit is longer than any row"
     while pieces:
         tokens, least = sum(piece.size for piece in pieces), max(piece.least for piece in pieces)

@@ -43,10 +43,8 @@ def store(
     decoding: Runtime,
 ) -> Pages:
     """Writes each token at its place: its page's number times L, plus its index in that page."""
-    heads, own = (
-        decoding.spec(k, "batch", None, "heads"),
-        decoding.spec(pages.keys, "batch", "heads"),
-    )
+    heads = decoding.spec(k, "batch", None, "heads")
+    own = decoding.spec(pages.keys, "batch", "heads")
     return decoding.on_each_device(
         lambda pages, k, v, places: _write(pages, k[0], v[0], places[0]),
         (own, heads, heads, decoding.spec(places, "batch")),
@@ -84,10 +82,8 @@ def cached_attention(
         )
         return own.merge(shared).mean.reshape(1, S, H, K).astype(q.dtype), pages
 
-    heads, own = (
-        decoding.spec(q, "batch", None, "heads"),
-        decoding.spec(pages.keys, "batch", "heads"),
-    )
+    heads = decoding.spec(q, "batch", None, "heads")
+    own = decoding.spec(pages.keys, "batch", "heads")
     rows = decoding.spec(length, "batch")
     k, v = (for_every_shard(x, q.shape[2], decoding) for x in (k, v))
     attend = decoding.on_each_device(one_copy, (own, heads, heads, heads, rows, rows), (heads, own))

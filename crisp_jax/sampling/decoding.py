@@ -142,12 +142,7 @@ def burst(
         after, log_probs = _next_token(slot, logits, keys, automaton, options)
         slot = jax.tree.map(functools.partial(jnp.where, live), after, slot)
         new = slot.token, log_probs, slot.sampled
-        return (
-            step + 1,
-            slot,
-            cache,
-            tuple(x.at[step].set(y) for x, y in zip(drawn, new, strict=True)),
-        )
+        return step + 1, slot, cache, jax.tree.map(lambda x, y: x.at[step].set(y), drawn, new)
 
     blank = tuple(
         decoding.constrain(jnp.zeros((BURST, *busy.shape), dtype), None, "batch")
@@ -181,10 +176,8 @@ def _next_token(
     options: SamplingOptions,
 ) -> tuple[_Slot, Float[Array, "D S"]]:
     def draw(key: Array, index: Array, logits: Array) -> tuple[Array, Array]:
-        cuts = {"top_k": options.top_k, "top_p": options.top_p}
-        return choose(
-            jax.random.fold_in(key, index), logits, temperature=options.temperature, **cuts
-        )
+        own, heat = jax.random.fold_in(key, index), options.temperature
+        return choose(own, logits, temperature=heat, top_k=options.top_k, top_p=options.top_p)
 
     token, log_probs = jax.vmap(jax.vmap(draw))(keys, slot.length, logits)
     written, marker = jnp.zeros_like(slot.ended), slot.marker

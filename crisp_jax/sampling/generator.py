@@ -48,7 +48,7 @@ class Generator:
         self.format = Format(self.folder.chat, style or stored_style, instruction)
         self.model = self.folder.load(self.runtime)
         automaton = self.format.marker_automaton(self.model.arch.vocab_size)
-        self._automaton = self.runtime.replicate(automaton)
+        self._automaton: Any = self.runtime.replicate(automaton)
         self.cut_count = 0  # Prompts cut to fit so far.
 
     def generate(

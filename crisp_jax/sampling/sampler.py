@@ -147,7 +147,7 @@ class Sampler:
 
         while True:
             done = work.done
-            finished = done.reshape(shape).all(1)
+            finished: Any = done.reshape(shape).all(1)
             if finished.all() or (is_enough is not None and is_enough(finished)):
                 return Sampled(draft.rollout, work.length.reshape(shape), finished, effort)
             for copy in copies:

@@ -63,7 +63,8 @@ class TrainState(NamedTuple):
 
 def initial_state(params: Weights, seed: int, runtime: Runtime) -> TrainState:
     """Adam's moments lie as their weights do."""
-    step, count, key = runtime.replicate([0, 0, jax.random.PRNGKey(seed)])
+    start: Any = 0, 0, jax.random.PRNGKey(seed)
+    step, count, key = runtime.replicate(start)
     adam = optax.ScaleByAdamState(count, zeros_like(params), zeros_like(params))
     return TrainState(step, params, adam, key)
 

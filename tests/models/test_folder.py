@@ -9,11 +9,12 @@ from huggingface_hub.utils import filter_repo_objects
 from transformers import AutoTokenizer
 
 from crisp_jax import export_model
+from crisp_jax.data.inference import map_groups
 from crisp_jax.models import weights
 from crisp_jax.models.decoder import Tuning, map_weights, split_trained
 from crisp_jax.models.folder import ModelFolder
+from crisp_jax.models.heads import response_log_probs
 from crisp_jax.rewards.scorer import Scorer
-from crisp_jax.training.policy_text import reply_log_probs
 from data_gen.errors import InputError
 
 
@@ -35,10 +36,11 @@ def test_a_saved_policy_gives_the_same_outputs_in_transformers(
     model = perturbed(source.load(runtime, tuning=tuning))
     source.save(model, tmp_path / "out", {})
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
-    ((prompt, responses, _),), batch = tiny.random_groups(1)
+    ((prompt, responses, _),) = groups = tiny.random_groups(1)
     theirs = tiny.torch_model(tmp_path / "out").requires_grad_(False)
     expected = [tiny.torch_log_probs(theirs, prompt, response).sum() for response in responses]
-    np.testing.assert_allclose(reply_log_probs(model, batch, runtime)[0], expected, atol=1e-3)
+    (ours,) = map_groups(response_log_probs, model, groups, runtime)
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill"])

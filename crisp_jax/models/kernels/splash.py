@@ -54,7 +54,7 @@ def splash_attention(
         _mask_info(needed, code, axis=1),
         None,
         _mask_info(needed, code, axis=0),
-        block_sizes=splash.BlockSizes(*[block] * 6, use_fused_bwd_kernel=True),  # type: ignore[misc]
+        block_sizes=splash.BlockSizes(*[block] * 6, use_fused_bwd_kernel=True),  # type: ignore[misc, arg-type]
         mask_function=_mask_function(len(places)),
         mask_value=MASKED,
         is_mqa=False,

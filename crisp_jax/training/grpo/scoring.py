@@ -107,10 +107,8 @@ class Scoring:
         if self.judges[0].ids is not None:
             yield self._split_program(rollout)
         for judge, packer in zip(self.judges, self.packers, strict=True):
-            found, ids = (
-                abstract("float32", shape),
-                abstract("int32", (*shape, judge.longest_reply)),
-            )
+            found = abstract("float32", shape)
+            ids = abstract("int32", (*shape, judge.longest_reply))
             for pack in packer.abstract_packs():
                 yield Program(_score, (found, judge.model, pack, ids, self.runtime), {})
 

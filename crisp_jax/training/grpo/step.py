@@ -67,11 +67,8 @@ class GrpoStep:
         """The groups of the `chosen` examples, at their `places` in the data, then empty ones."""
         count = self.engine.sampler.sizes.groups
         keys = group_keys(key, self.runtime.replicate(np.resize(places, count)), self.runtime)
-        policy, prompts = (
-            with_weights(self.engine.model, params),
-            self.texts.prompts.of(chosen, count),
-        )
-        return self.engine.sampler(policy, prompts.policy, keys, **more)
+        prompts = self.texts.prompts.of(chosen, count).policy
+        return self.engine.sampler(with_weights(self.engine.model, params), prompts, keys, **more)
 
     def take(self, rollout: Rollout, groups: Any) -> Rollout:
         return carry_over.take_groups(rollout, self.runtime.replicate(groups), self.runtime)
@@ -107,11 +104,8 @@ class GrpoStep:
             trained, kept = flight.part(finished)
             rest = self.runtime.replicate((places[kept], (flight.ages + lengths.any(1))[kept]))
             state = state._replace(carried=carry_over.as_carried(self.take(rollout, kept), *rest))
-            rollout, chosen, lengths = (
-                self.take(rollout, trained),
-                chosen[trained],
-                lengths[trained],
-            )
+            rollout = self.take(rollout, trained)
+            chosen, lengths = chosen[trained], lengths[trained]
             tally.add({"staleness": Mean(flight.ages[trained].sum(), B)})
 
         groups = blank_groups(self.texts.prompts.of(chosen.tolist()).policy, lengths)
@@ -150,6 +144,7 @@ def start(
     if grpo.kl_weight:
         reference = {n: jnp.array(w, runtime.dtype) for n, w in params.items() if ".lora_" not in n}
     schedule = Schedule(float(grpo.learning_rate), steps)
+    automaton: Any = runtime.replicate(format.marker_automaton(policy.arch.vocab_size))
     engine = Engine(
         grpo,
         options,
@@ -158,7 +153,7 @@ def start(
         model=model,
         reference=reference,
         judges=judges,
-        automaton=runtime.replicate(format.marker_automaton(policy.arch.vocab_size)),
+        automaton=automaton,
         longest_prompt=max(map(len, texts.prompts.policy)),
         knobs=runtime.replicate(
             Knobs(float(grpo.ngs_weight), float(grpo.kl_weight), sigmoid, schedule)
