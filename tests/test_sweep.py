@@ -112,7 +112,7 @@ def test_a_later_part_waits_for_the_shared_stages_and_never_trains_them(
         ({"grpo": {"ngs_weight": ("high",)}}, {}, "can't set grpo.ngs_weight to 'high'"),
         ({"grpo": {"ngs_weight": 0.1}}, {}, "Give a tuple"),
         ({"grpo": {"ngs_weight": (0.1, -1)}}, {}, "Trial grpo.ngs_weight=-1.0"),
-        ({"grpo": {"batch_size": (16, 15)}}, {}, "Try --config.grpo.batch_size=16"),
+        ({"grpo": {"minibatch_size": (8, 7)}}, {}, "Try --config.grpo.minibatch_size=8"),
         ({"grpo": {"steps": tuple(range(201))}}, {}, "201 trials"),
         ({"eval": {"audit": {"questions": (1, -1)}}}, {}, "eval.audit.questions can't be"),
         ((0.1, 0.2), {}, "Nest sweep.grid"),

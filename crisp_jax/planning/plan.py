@@ -95,17 +95,14 @@ def _steps(
     config: ConfigDict, target: Topology, compiler: bool, mean_length: int = 0
 ) -> list[StepPlan]:
     steps = []
-    for part in list(
-        parts_of(config, target_runtime(config, target, compiler), target, mean_length)
-    ):
-        scratch = (
-            max(map(compiled_scratch, part.largest_programs())) if compiler else part.scratch_bytes
-        )
-        resident, (flops, seconds) = part.resident_bytes, part.cost
-        peak, seconds = (
-            int(resident + part.held_bytes + scratch),
-            {k: float(v) for k, v in seconds.items()},
-        )
+    runtime = target_runtime(config, target, compiler)
+    for part in list(parts_of(config, runtime, target, mean_length)):
+        scratch = part.scratch_bytes
+        if compiler:
+            scratch = max(map(compiled_scratch, part.largest_programs()))
+        resident, flops = part.resident_bytes, part.cost.flops
+        peak = int(resident + part.held_bytes + scratch)
+        seconds = {name: float(value) for name, value in part.cost.seconds.items()}
         steps.append(StepPlan(part.name, peak, resident, flops, sum(seconds.values()), seconds))
     return steps
 

@@ -77,7 +77,7 @@ def test_bad_data_is_refused_before_any_stage_trains(refusal, tmp_path, text, me
         ("grpo.group_size=1", "at least 2"),
         ("grpo.kl_weight=nan", "finite"),
         ("grpo.normalisation=mean", "token, sequence, constant"),
-        ("grpo.batch_size=12", "Try --config.grpo.batch_size=16"),
+        ("grpo.minibatch_size=7", "Try --config.grpo.minibatch_size=8"),
         ("eval.names=('best_of_m',)", "Did you mean best_of_n?"),
         ("mesh.tensor=3", "doesn't match the 8 device(s)"),
         ("stages=('rm','grpo')", "there is no NGS"),
