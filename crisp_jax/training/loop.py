@@ -33,6 +33,7 @@ class Task:
     step: Callable[[TrainState, Any], tuple[TrainState, Tally]]
     validate: Callable[[TrainState], Mapping[str, Any]]
     save_model: Callable[[TrainState, epath.Path], None]
+    queues: bool = True  # Whether `step` returns without waiting for the devices.
 
 
 def train(task: Task, state: TrainState, stage: Stage) -> TrainState:
@@ -66,6 +67,8 @@ def train(task: Task, state: TrainState, stage: Stage) -> TrainState:
                 profiler.enter_context(jax.profiler.trace(str(stage.folder / "tensorboard")))
             state, metrics = task.step(state, batch)
             progress.add(step, metrics)
+            if not task.queues:  # Or the next step's time would be counted as this one's.
+                progress.read()
             if step == last_traced:
                 jax.block_until_ready(state)
                 profiler.close()

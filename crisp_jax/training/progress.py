@@ -42,17 +42,18 @@ class Progress:
         self._skips, self._start = 0, start
 
     def add(self, step: int, metrics: Tally) -> None:
-        self._read()
+        self.read()
         self._pending = step, metrics
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Keeps other work out of the steps' timing."""
-        self._read()
+        self.read()
         yield
         self._clock = time.perf_counter()
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        """Waits for the step that was added last, if it has not been read."""
         if self._pending is None:
             return
         (step, metrics), self._pending = self._pending, None

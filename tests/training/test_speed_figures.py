@@ -1,3 +1,4 @@
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from crisp_jax.models.decoder import Decoder, Tuning
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.folder import ModelFolder
 from crisp_jax.parallel import chips
+from crisp_jax.training.grpo.step import GrpoStep
 
 
 def test_flops_are_those_that_torch_counts_less_the_masked_scores(models):
@@ -56,3 +58,18 @@ def test_a_run_logs_its_speed_and_traces_the_chosen_steps(models, tmp_path, monk
         assert row["mfu"] > 0
     (trace,) = (tmp_path / "rm" / "tensorboard").rglob("*.xplane.pb")
     assert b"round_gradients" in trace.read_bytes()
+
+
+def test_a_slow_rollout_is_logged_in_its_own_step(models, tmp_path, monkeypatch):
+    next_groups, delay = GrpoStep.next_groups, 1.0
+
+    def slow_in_the_last(self, state, step, tally):
+        time.sleep(delay * (step == 1))
+        return next_groups(self, state, step, tally)
+
+    monkeypatch.setattr(GrpoStep, "next_groups", slow_in_the_last)
+    config = small_config(models, f"grpo.reward_model={models(labels=1)}", "grpo.ngs_weight=0.0")
+    config.stages = ("calibrate", "grpo")
+    crisp_jax.run_pipeline(config, tmp_path)
+    _, last = (row for row in read_metrics(tmp_path / "policy") if row["kind"] == "train")
+    assert last["step_seconds"] > delay

@@ -119,6 +119,7 @@ def _task(step: GrpoStep, last_step: int) -> Task:
         step=step,
         validate=validate,
         save_model=save_model,
+        queues=False,
     )
 
 
