@@ -70,8 +70,8 @@ def carried_over(bench: Bench, steps: int) -> list[dict[str, float]]:
         rest = runtime.replicate((places[kept], (flight.ages + sampled.length.any(1))[kept]))
         left = carry_over.take_groups(sampled.rollout, runtime.replicate(kept), runtime)
         carried = carry_over.as_carried(left, *rest)
-        drawn, rebuilt = sampled.effort.drawn, sampled.effort.rebuilt
-        rows.append(dict(seconds=seconds, drawn=drawn, rebuilt=rebuilt, rebuilding=rebuilding))
+        tokens = {"drawn": sampled.effort.drawn, "rebuilt": sampled.effort.rebuilt}
+        rows.append({"seconds": seconds, "rebuilding": rebuilding, **tokens})
     return rows
 
 
