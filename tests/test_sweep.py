@@ -1,6 +1,6 @@
-import collections
 import json
 import os
+from unittest import mock
 
 import jax
 import pytest
@@ -10,7 +10,7 @@ from etils import epath
 from stand_in_bucket import URL
 
 from crisp_configs import config_names, load_config
-from crisp_jax import sweep
+from crisp_jax import run_pipeline, sweep
 from crisp_jax.data import planted
 from crisp_jax.metrics import read_metrics
 from crisp_jax.run import make_runtime
@@ -160,13 +160,20 @@ def sweep_in_a_bucket(root):
     # Long enough a warm start that some outputs are valid, and so have a reward.
     settings |= {"policy.model": "Org/Tiny", "sft.steps": 80}
     config = load_config("sweep_planted", real_hosts.flags(settings))
-    compiled = collections.Counter()
+    compiled, by_run = [], {}
 
-    def count(event, _, fun_name="", **__):
-        compiled[fun_name] += event.endswith("backend_compile_duration")
+    def note(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(fun_name)
 
-    jax.monitoring.register_event_duration_secs_listener(count)
-    with stand_in_bucket.mounted(root):
+    def run_and_note(config, workdir):
+        before = len(compiled)
+        figures = run_pipeline(config, workdir)
+        by_run.setdefault(workdir.name, set(compiled[before:]))
+        return figures
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    with stand_in_bucket.mounted(root), mock.patch.object(sweep, "run_pipeline", run_and_note):
         workdir = epath.Path(f"{URL}/sweep")
         planted.World(**config.planted).write(epath.Path(config.data.path))
         planted.write_model(epath.Path(config.rm.model), 0, make_runtime(config))
@@ -174,15 +181,14 @@ def sweep_in_a_bucket(root):
         before = {name: read_metrics(workdir / name / "policy") for name in first}
         assert sweep.run_sweep(config, workdir) == first
         assert {name: read_metrics(workdir / name / "policy") for name in first} == before
-    return first, compiled
+    return first, [by_run[name] for name in first]
 
 
 @pytest.mark.slow
 def test_three_values_of_lambda_run_in_a_bucket_and_compile_once(tmp_path):
     results, compiled = real_hosts.on_one_device(sweep_in_a_bucket, tmp_path)
-    print(+compiled)
-    assert compiled["jit(rollout_step)"] == compiled["jit(update_step)"] == 1
-    assert compiled["jit(reward_step)"] == 2  # The second audits the first, by way of the text.
+    assert {"jit(_round_gradients)", "jit(_rewards)"} <= compiled[0]
+    assert compiled[1:] == [set(), set()]
     low, middle, high = (figures["policy.reward_before"] for figures in results.values())
     assert (high - low) / 0.5 == pytest.approx((middle - low) / 0.2, rel=1e-3)
     assert high > low
