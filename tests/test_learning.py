@@ -1,6 +1,7 @@
 """The planted world, end to end through the installed command."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 def crisp(command, workdir, *overrides):
     argv = [sys.executable, "-m", "crisp_jax", command, "--config", "planted", "--workdir", workdir]
-    subprocess.run([*argv, *(f"--config.{override}" for override in overrides)], check=True)
+    argv += [f"--config.{override}" for override in overrides]
+    subprocess.run(argv, check=True, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
     return json.loads((workdir / "results.json").read_text())
 
 
