@@ -128,7 +128,7 @@ class Dataset:
 
     def _read(self, kind: type[R], wanted: str = "") -> list[R]:
         if not self.has(kind):
-            raise InputError(f"{self.path} holds no {wanted}. See docs/records.md for the fields.")
+            raise InputError(f"{self.path} holds no {wanted}. See docs/formats.md for the fields.")
         if kind not in self._rows:
             self._rows[kind] = records.read_records(self.path, kind)  # type: ignore[type-var]
         return self._rows[kind]

@@ -1,4 +1,4 @@
-"""One versioned schema for each kind of record. docs/records.md describes the fields."""
+"""One versioned schema for each kind of record. docs/formats.md describes the fields."""
 
 import hashlib
 import json

@@ -31,8 +31,7 @@ MUST_RUN = {
     "training.md": {"train-rm", "calibrate", "score", "export", "generate", "python"},
     "evaluation.md": {"eval", "report"},
     "data.md": {"crisp-data"},
-    "pods.md": {"sweep"},
-    "scaling.md": {"plan"},
+    "pods.md": {"plan", "sweep"},
 }
 
 

@@ -17,7 +17,7 @@ from crisp_jax.sweep import list_trials
 from crisp_jax.training.grpo.engine import check_minibatches
 from crisp_jax.validation import validate_config
 
-PROGRAMS = ("crisp", "crisp-data", "gcloud", "launch/tpu.sh", "launch/local.sh")
+PROGRAMS = ("crisp", "crisp-data", "gcloud", "launch/tpu.sh", "launch/local.sh", "python")
 
 
 def typed(page):
