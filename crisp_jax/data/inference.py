@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from crisp_jax.data.packing import Packer, pieces_of
+from crisp_jax.data.packing import Packer, pieces_of, real_tokens
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.memory import row_tokens
@@ -31,7 +31,9 @@ def map_groups(
     least = max((piece.least for piece in pieces_of(groups)), default=1)
     # Weights that are being trained have Adam's two moments beside them.
     fits = row_tokens(model, (3 if model.trained_layers else 1) * bytes_per_chip(model), runtime)
-    packer = Packer.up_to(max(fits, least + -least % 512), runtime)
+    # Less than a row of work takes the next power of two, so that calls still share few programs.
+    share = 1 << (real_tokens(groups) // runtime.batch_shards).bit_length()
+    packer = Packer.up_to(max(min(fits, share), least + -least % 512), runtime)
     results = [np.zeros(len(group.responses), np.float32) for group in groups]
     total, size = sum(map(len, results)), _GROUPS_AT_ONCE * runtime.batch_shards
     with tqdm(desc="scoring", total=total, delay=5, mininterval=2, leave=False) as progress:

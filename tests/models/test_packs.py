@@ -7,6 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from crisp_jax.data.inference import map_groups
+from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Tuning, split_trained, with_weights
 from crisp_jax.models.folder import ModelFolder
 from crisp_jax.models.heads import token_log_probs
@@ -25,6 +27,19 @@ def test_a_score_ignores_its_row_and_its_neighbours(scorer, runtime, seed, count
         for group, row in zip(groups, score_groups(scorer[0], groups, runtime), strict=True):
             alone = [scorer[1](torch.tensor([group.prompt + r])).logits.item() for r in group[1]]
             np.testing.assert_allclose(row, alone, atol=1e-4)
+
+
+def test_a_small_call_is_padded_by_under_a_tenth(scorer, runtime):
+    sizes = []
+
+    def ids(model, pack, runtime):
+        sizes.append(pack.ids.size)
+        return pack.ids
+
+    groups = [EncodedGroup([1] * 300, [[i] * 100 for i in range(16)])] * runtime.batch_shards
+    for row in map_groups(ids, scorer[0], groups, runtime):
+        assert row.tolist() == list(range(16))
+    assert sum(sizes) < 1.1 * 1900 * len(groups)
 
 
 @pytest.mark.parametrize("chunk", [8, 128])  # The second has whole chunks and then quarters.
