@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import json
+import os
 import re
 import runpy
 
@@ -45,6 +46,8 @@ def check(words, cloud):
         assert status == 0, output
         if "--" in rest:
             check_program("crisp", rest[rest.index("--") + 1 :])
+    elif name.startswith(".ci/"):
+        assert os.access(ROOT / name, os.X_OK) and not rest
     elif words[:2] == ["pip", "install"]:
         check_install(rest[1:])
     elif name in ("python", "python3") and rest[0].endswith(".py"):
