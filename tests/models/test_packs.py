@@ -29,7 +29,7 @@ def test_a_score_ignores_its_row_and_its_neighbours(scorer, runtime, seed, count
             np.testing.assert_allclose(row, alone, atol=1e-4)
 
 
-def test_a_small_call_is_padded_by_under_a_tenth(scorer, runtime):
+def test_one_best_of_16_group_is_padded_by_under_a_tenth(scorer, runtime):
     sizes = []
 
     def ids(model, pack, runtime):
