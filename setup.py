@@ -61,6 +61,7 @@ setup(
         "safetensors>=0.8,<1",
         "scipy>=1.14,<2",
         "sentencepiece>=0.2.1,<0.3",
+        "tenacity>=9,<10",
         "tensorboardX>=2.6,<3",
         "tensorflow-datasets>=4.9.10,<5",
         "tokenizers>=0.23,<1",

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from crisp_configs.paper import SHAPES
 from crisp_jax import start_hosts
 from crisp_jax.data.examples import Example
 from crisp_jax.data.packing import Packer, blank_groups
@@ -27,19 +26,21 @@ from crisp_jax.models.architecture import Architecture
 from crisp_jax.models.attention import packed_attention
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, Tuning, Weights, split_trained, with_weights
+from crisp_jax.models.families import read_architecture
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.heads import token_log_probs
+from crisp_jax.models.io.weights import load_weights
 from crisp_jax.models.pack import Pack
-from crisp_jax.models.weights import load_weights
 from crisp_jax.parallel.chips import peak_flops
 from crisp_jax.parallel.hosts import is_leader
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.planning.estimates import long_tailed
 from crisp_jax.sampling.rollout import SamplingOptions
 from crisp_jax.sampling.sampler import Sampled, Sampler
 from crisp_jax.training.sft import sft_objective
 from crisp_jax.training.supervised_step import Item, SupervisedStep
 from crisp_jax.training.update import Schedule, UpdateOptions, Updater, initial_state
+from crisp_jax.workflows.planning.estimates import long_tailed
+from crisp_jax.workflows.planning.shapes import SHAPES
 
 G = 8
 TOLERANCE = 0.05  # bf16 keeps 8 bits. A wrong mask or page gives errors near 1.
@@ -71,7 +72,7 @@ class Bench:
         return [packer.on_devices(layout.pack) for layout in packer.layouts(groups)]
 
     def model(self, layers: int = 0) -> Decoder:
-        arch = dataclasses.replace(self.arch, layers=layers or self.arch.layers)
+        arch = dataclasses.replace(self.arch, kinds=self.arch.kinds[: layers or None])
         return load_weights(Decoder(arch, tuning=Tuning()), None, self.runtime)
 
     def sampler(self, model: Decoder, groups: list[EncodedGroup]) -> Callable[[], Sampled]:
@@ -198,9 +199,7 @@ def main(argv: list[str] | None = None) -> int:
     runtime, devices = Runtime.create(dtype="bfloat16"), jax.devices()
     if runtime.platform == "cpu" and not tiny:
         parser.error("JAX found no GPU or TPU. Install the tpu or cuda extra, or give --tiny")
-    arch = Architecture.from_config(
-        SHAPES["Qwen/Qwen3-0.6B"] | (_TINY | _TINY_HEADS if tiny else {})
-    )
+    arch = read_architecture(SHAPES["Qwen/Qwen3-0.6B"] | (_TINY | _TINY_HEADS if tiny else {}))
     bench, failed = Bench(arch, runtime, 64 if tiny else 1024), False
 
     def say(line: str) -> None:

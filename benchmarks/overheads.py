@@ -51,7 +51,7 @@ def write_copies(file: Path, copies: int) -> None:
 def train(folder: Path, name: str, overrides: dict[str, Any]) -> Run:
     import jax
 
-    from crisp_jax.metrics import read_metrics
+    from crisp_jax.workdir.metrics import read_metrics
 
     events: dict[str, float] = collections.defaultdict(float)
 

@@ -3,6 +3,7 @@
 `crisp` reads the files in `train/`, and `crisp-data` those in `data/`. Each defines `get_config()`.
 """
 
-from crisp_configs.loading import config_names, differences, load_config, split_overrides
+from crisp_configs.loading import config_names, load_config, split_overrides
+from data_gen.common.settings import differences
 
 __all__ = ["config_names", "differences", "load_config", "split_overrides"]

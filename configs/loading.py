@@ -5,14 +5,15 @@ import os
 import re
 import runpy
 import traceback
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.settings import flatten
 
 Program = Literal["train", "data"]
 _PREFIX = "--config."
@@ -62,37 +63,6 @@ def load_config(
     return config
 
 
-def differences(
-    old: Mapping[str, Any], new: Mapping[str, Any], *, ignore: Collection[str] = ()
-) -> list[str]:
-    """One `key: old -> new` line for each value that differs between two configs, as plain dicts.
-
-    `ignore` holds runs of whole key parts: "mesh" covers `mesh.fsdp`, and "remat" `rm.remat`.
-    Keys that only one side has are skipped, so that a release may add or drop options.
-    """
-    before, after = dict(_flatten(old)), dict(_flatten(new))
-    return [
-        f"{key}: {before[key]!r} -> {value!r}"
-        for key, value in after.items()
-        if key in before
-        and _plain(before[key]) != _plain(value)
-        and not any(f".{part}." in f".{key}." for part in ignore)
-    ]
-
-
-def _plain(value: Any) -> Any:
-    """Tuples come back from JSON as lists."""
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def _find(name_or_file: str, program: Program) -> Path:
     names = config_names(program)
     if name_or_file in names:
@@ -121,7 +91,7 @@ def _run_config_file(path: Path) -> ConfigDict:
 
 def _apply(config: ConfigDict, override: str) -> None:
     key, _, text = override.partition("=")
-    values = dict(_flatten(config.to_dict()))
+    values = dict(flatten(config.to_dict()))
     if key not in values:
         inside = [name for name in values if name.startswith(f"{key}.")]
         nearest = inside or difflib.get_close_matches(key, values, n=1, cutoff=0)

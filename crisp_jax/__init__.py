@@ -1,14 +1,13 @@
 """CRISP in JAX: reward model, calibration, Norm Grounding Supervisor and GRPO.
 
 The names in `__all__` are the public API, which docs/api.md describes. Each loads on first use,
-so this import is quick. The modules at this level join the packages into whole commands, or hold
-what all of them share: the config, the workdir and small stored files.
+so this import is quick. docs/architecture.md shows the packages.
 """
 
 import lazy_loader
 
 from crisp_configs import load_config
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 __version__ = "0.1.0"
 

@@ -5,7 +5,7 @@
 
 The names in `__all__`, here and in `data_gen.records`, are the public API. Each loads on first
 use, so this import is quick. `stages`, `mining` and `conversations` each hold one recipe, and all
-three are built on `records`, `llm` and `agents`.
+three are built on `agents`, `llm`, `records` and `common`.
 """
 
 import lazy_loader

@@ -5,11 +5,14 @@ import logging
 import shlex
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import data_gen
-from data_gen.errors import InputError
-from data_gen.terminal import escape_unprintable
+from data_gen.common.errors import InputError
+from data_gen.common.terminal import escape_unprintable
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 
 class _Task(NamedTuple):
@@ -58,6 +61,13 @@ $OPENAI_API_KEY."""
 _EPILOG = f"{_SETTINGS} The same command again continues where it stopped."
 
 
+def load_config(name_or_file: str = "default", overrides: Sequence[str] = ()) -> "ConfigDict":
+    """A config of `crisp-data`, by its name or its file, with overrides such as "llm.model=M"."""
+    import crisp_configs
+
+    return crisp_configs.load_config(name_or_file, overrides, program="data")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "crisp-data", description="Turns cultural norms into training data.", epilog=_EPILOG
@@ -99,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("say where to write, with --workdir FOLDER")
     logging.basicConfig(format="%(message)s")
     try:
-        config = data_gen.load_config(args.config, overrides)
+        config = load_config(args.config, overrides)
         stages = None if args.command == "run" else [args.command]
         if args.command in _TASKS:
             _run_task(_TASKS[args.command], config, args.workdir)

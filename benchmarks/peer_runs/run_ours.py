@@ -1,5 +1,6 @@
 """crisp-jax's side: the compiled steps that its commands run."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from crisp_jax.config import default_config
+from crisp_jax.config.training import GrpoConfig, PolicyConfig
 from crisp_jax.data.examples import Example
 from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
-from crisp_jax.models.folder import ModelFolder
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
@@ -21,7 +22,7 @@ from crisp_jax.rewards.split import IdMap
 from crisp_jax.sampling.rollout import SamplingOptions
 from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.training.bradley_terry import BradleyTerry
-from crisp_jax.training.grpo.engine import Engine, Knobs, group_keys, longest_replies
+from crisp_jax.training.grpo.engine import Tokenisation, build_engine, group_keys, longest_replies
 from crisp_jax.training.grpo.scoring import Judge
 from crisp_jax.training.supervised_step import Item, SupervisedStep
 from crisp_jax.training.tally import Tally
@@ -78,29 +79,38 @@ def bradley_terry(job: Job, record: Record) -> None:
 
 
 def grpo(job: Job, record: Record) -> None:
-    work, bench, config = job.work, Bench(job), default_config()
+    work, bench = job.work, Bench(job)
     runtime, prompts = bench.runtime, bench.prompts
-    config.policy.update(max_response_length=work.R, rationale_budget=work.R // 2)
-    config.grpo.update(batch_size=work.B, warmup_share=0.0, max_grad_norm=MAX_GRAD_NORM)
-    params, model = split_trained(bench.load("policy", Tuning()))
-    state = jax.block_until_ready(initial_state(params, 0, runtime))
-    reference, _ = split_trained(bench.load("reference", Tuning()))
+    limits = PolicyConfig(max_response_length=work.R, rationale_budget=work.R // 2)
+    config = GrpoConfig(
+        batch_size=work.B,
+        group_size=work.G,
+        learning_rate=job.learning_rate,
+        warmup_share=0.0,
+        max_grad_norm=MAX_GRAD_NORM,
+        ngs_weight=NGS_WEIGHT,
+        kl_weight=KL_WEIGHT,
+    )
     ids = jnp.arange(job.shape.vocab_size)  # The scorers have this vocabulary, and no template.
     same_ids = runtime.replicate(IdMap(ids, ids >= 0, ids[:, None], ids[:, None], ids[:0]))
-    replies = zip(("rm", "ngs"), longest_replies(config.policy, (2048, 2048)), strict=True)
-    schedule = Schedule(job.learning_rate, job.steps)
-    engine = Engine(
-        config.grpo,
-        bench.options,
+    replies = zip(("rm", "ngs"), longest_replies(limits, (2048, 2048)), strict=True)
+    engine, state = build_engine(
+        config,
+        limits,
         runtime,
-        state=state,
-        model=model,
-        reference={name: weight.astype(job.dtype) for name, weight in reference.items()},
-        judges=[Judge(bench.load(role), same_ids, work.P, longest) for role, longest in replies],
-        automaton=bench.automaton,
-        longest_prompt=work.P,
-        knobs=runtime.replicate(Knobs(NGS_WEIGHT, KL_WEIGHT, Sigmoid(0.0, 1.0), schedule)),
+        bench.load("policy", Tuning()),
+        [Judge(bench.load(role), same_ids, work.P, longest) for role, longest in replies],
+        Tokenisation((), (), np.asarray(bench.automaton), work.P),
+        sigmoid=Sigmoid(0.0, 1.0),
+        seed=0,
+        steps=job.steps,
     )
+    # The reference differs from the policy, so that the KL term is checked too.
+    jax.tree.map(lambda weight: weight.delete(), engine.learning.reference)
+    reference, _ = split_trained(bench.load("reference", Tuning()))
+    reference = {name: weight.astype(job.dtype) for name, weight in reference.items()}
+    learning = dataclasses.replace(engine.learning, reference=reference)
+    jax.block_until_ready(state)
     flat = pad_tokens(
         [r for group in bench.groups for r in group.responses], work.B * work.G, work.R
     )
@@ -109,11 +119,11 @@ def grpo(job: Job, record: Record) -> None:
 
     record.start()
     for step in range(job.steps):
-        policy, tally = with_weights(model, state.params), Tally()
+        policy, tally = with_weights(engine.model, state.params), Tally()
         sampled = engine.sampler(policy, prompts, bench.keys(step), limits=bench.lengths)
         rollout = sampled.rollout._replace(**whole)
         rewards = engine.scoring([prompts] * 2, engine.scoring.split(rollout), tally)
-        state = engine.learning(state, prompts, rollout, rewards.advantages, tally)
+        state = learning(state, prompts, rollout, rewards.advantages, tally)
         state = state._replace(step=next_step(state.step))
         record.add(rewards=np.ravel(rewards.total).tolist(), sampled=int(sampled.length.sum()))
         _end_step(record, state, tally)

@@ -6,7 +6,7 @@ the epochs, the threshold and the number of questions. The model and the rates a
 
 from ml_collections import ConfigDict
 
-from crisp_jax.config import default_config
+from crisp_jax import default_config
 
 
 def get_config() -> ConfigDict:

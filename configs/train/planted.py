@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from crisp_jax.config import default_config
+from crisp_jax import default_config
 
 
 def get_config() -> ConfigDict:

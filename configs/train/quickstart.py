@@ -5,7 +5,7 @@ Only the top layers train, and only for a few steps: this shows the pipeline, no
 
 from ml_collections import ConfigDict
 
-from crisp_jax.config import default_config
+from crisp_jax import default_config
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

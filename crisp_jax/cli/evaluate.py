@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
+import crisp_jax
 from crisp_jax.cli.arguments import add_config_command, config_of
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 
 def add_commands(subparsers: Any) -> None:
@@ -25,10 +26,9 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from crisp_jax import evals
-    from crisp_jax.evals.registry import evaluations
-    from crisp_jax.evals.report.terminal import summary
     from crisp_jax.parallel.hosts import is_leader
+    from crisp_jax.workflows.registry import evaluations
+    from crisp_jax.workflows.reports import summary
 
     config = config_of(args) if args.config else None  # Its file may register evaluations.
     if args.list:
@@ -38,14 +38,12 @@ def _evaluate(args: argparse.Namespace) -> None:
     if config is None or not args.workdir:
         raise InputError("Give --config and --workdir, as for training; or --list.")
     config.eval.names = tuple(args.names) or config.eval.names
-    results = evals.evaluate(config, args.workdir)
-    page = evals.write_report([args.workdir])
+    results = crisp_jax.evaluate(config, args.workdir)
+    page = crisp_jax.write_report([args.workdir])
     if is_leader():
         print(summary(args.workdir) if results else "Nothing could be evaluated.")
         print(f"The report is {page}")
 
 
 def _report(args: argparse.Namespace) -> None:
-    from crisp_jax import evals
-
-    print(f"The report is {evals.write_report(args.workdirs, args.output)}")
+    print(f"The report is {crisp_jax.write_report(args.workdirs, args.output)}")

@@ -11,8 +11,8 @@ from typing import Any
 import crisp_jax
 from crisp_configs import split_overrides
 from crisp_jax.cli import evaluate, models, plan, sweep, train
-from data_gen.errors import InputError
-from data_gen.terminal import escape_unprintable
+from data_gen.common.errors import InputError
+from data_gen.common.terminal import escape_unprintable
 
 CRASH, USER_MISTAKE, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 

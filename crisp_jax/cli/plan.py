@@ -9,7 +9,7 @@ import crisp_jax
 from crisp_jax.cli.arguments import add_config_command, config_of
 
 if TYPE_CHECKING:
-    from crisp_jax.planning.plan import Plan
+    from crisp_jax.workflows.planning.plan import Plan
 
 _GIB = 1 << 30
 

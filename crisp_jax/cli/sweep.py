@@ -27,8 +27,8 @@ def _part(text: str) -> tuple[int, int]:
 
 
 def _sweep(args: argparse.Namespace) -> None:
-    from crisp_jax.evals.report.terminal import summary
     from crisp_jax.parallel.hosts import is_leader
+    from crisp_jax.workflows.reports import summary
 
     part, parts = args.part
     crisp_jax.run_sweep(config_of(args), args.workdir, part=part, parts=parts)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from crisp_jax.models.chat import Prompt
 from data_gen import records
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 R = TypeVar("R")
 

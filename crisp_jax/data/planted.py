@@ -14,11 +14,11 @@ from pathlib import Path
 from etils import epath
 
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.folder import ModelFolder
-from crisp_jax.models.weights import load_weights
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.models.io.weights import load_weights
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.storage import read_json, write_json
+from crisp_jax.workdir.files import read_json, write_json
 from data_gen import records
 
 NAME = "planted"

@@ -1,12 +1,29 @@
-"""Measuring models, and the report that shows the figures. docs/evaluation.md is the manual.
+"""What benchmarks share. The names in `__all__` are public, and each loads on first use.
 
-Each benchmark or analysis is one module that `registry` lists. Beside them, `runner` runs them,
-`session` and `models` give them models, `held_out` finds their questions, `comparison`, `answers`
-and `position` turn scores into `results`, and `report` draws those. Nothing here trains.
-
-The names in `__all__` are public. Each loads on first use, so that reading a config stays fast.
+`runner` runs evaluations, `session` and `models` give them models, and `held_out` finds their
+questions. `comparison`, `answers` and `position` turn scores into `results`. Nothing here trains.
 """
+
+from typing import Any
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_own, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# These are public under this package's name, though they belong to a higher layer.
+_higher, _, _names = lazy_loader.attach(
+    "crisp_jax.workflows",
+    submod_attrs={
+        "evaluation": ["evaluate"],
+        "registry": ["register"],
+        "reports": ["write_report"],
+    },
+)
+__all__ += _names
+
+
+def __getattr__(name: str) -> Any:
+    return _higher(name) if name in _names else _own(name)
+
+
+def __dir__() -> list[str]:
+    return __all__

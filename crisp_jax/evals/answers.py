@@ -8,7 +8,7 @@ import numpy as np
 
 from crisp_jax.evals.comparison import Column, Item, compare, count_column, mean_column
 from crisp_jax.evals.results import Result
-from crisp_jax.statistics import mean_of_known
+from crisp_jax.statistics.estimates import mean_of_known
 
 if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
@@ -94,7 +94,7 @@ def answer_rows(
     """Every output with its score, for the evaluation's CSV."""
     return [
         {"model": name, "id": item.id, "culture": item.culture, "prompt": prompt}
-        | {field: output and getattr(output, field) for field in ("rationale", "answer", "valid")}
+        | {field: getattr(output, field, None) for field in ("rationale", "answer", "valid")}
         | {"score": float(score)}
         for name, each in graded.items()
         for item, prompt, *row in zip(items, prompts, each.outputs, each.scores, strict=True)

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from crisp_jax.evals.results import STEP, Cell, Chart, Result, Series, Table
-from crisp_jax.statistics import Estimate
+from crisp_jax.evals.results import BASELINES, STEP, Cell, Chart, Result, Series, Table
+from crisp_jax.statistics.estimates import Estimate
 
 if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Named
     from crisp_jax.evals.session import Session
 
-BASELINES = ("random", "longest", "oracle")  # What reward models are shown against.
 Column = Mapping[str, Cell]  # One cell for each model.
 _MOST_DOTS = 4  # Series in the chart of cultures. The table has them all.
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from crisp_jax.data.examples import Example, held_out, in_split
 from crisp_jax.evals.comparison import Item
-from crisp_jax.evals.registry import Unavailable
+from crisp_jax.evals.errors import Unavailable
 from data_gen import records
-from data_gen.cultures import culture_name
-from data_gen.errors import InputError
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
+from data_gen.common.similarity import only_adds_words, similar_pairs
 from data_gen.records.schemas import FILE_NAMES
-from data_gen.similarity import only_adds_words, similar_pairs
 
 if TYPE_CHECKING:
     from crisp_jax.evals.session import Session

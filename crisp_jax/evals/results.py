@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 from etils import epath
 from pydantic import BaseModel, Field
 
-from crisp_jax.statistics import Estimate
-from crisp_jax.storage import parse, read_json, write_json, write_text
+from crisp_jax.statistics.estimates import Estimate
+from crisp_jax.workdir.files import parse, read_json, write_json, write_text
 
 VERSION = 1
+BASELINES = ("random", "longest", "oracle")  # What reward models are shown against.
 STEP = "Step"  # Charts with this x label are laid over those of other runs.
 Cell = Estimate | str | int | float | None
 

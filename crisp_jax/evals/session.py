@@ -1,63 +1,52 @@
 """What an evaluation is given: the config, the run's data, and models by name."""
 
-import collections
-import copy
-import functools
-import json
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
-from numpy.typing import ArrayLike
+from pydantic import BaseModel
 
-from crisp_jax import statistics
+from crisp_jax.config.evaluation import EvalConfig
+from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data import planted
-from crisp_jax.evals.comparison import BASELINES
+from crisp_jax.evals.errors import NothingToTest, Unavailable, Untrained
 from crisp_jax.evals.models.api import ApiModel
 from crisp_jax.evals.models.base import Model, Named
 from crisp_jax.evals.models.local import LocalModel, RewardModel
-from crisp_jax.evals.models.memo import Memo
 from crisp_jax.evals.models.planted import PlantedJudge
-from crisp_jax.evals.registry import NothingToTest, Unavailable, Untrained, evaluations
-from crisp_jax.metrics import read_metrics
-from crisp_jax.models.folder import ModelFolder
+from crisp_jax.evals.results import BASELINES
+from crisp_jax.evals.workbench import Workbench
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.run import Run
-from data_gen.errors import InputError
+from crisp_jax.training.run import Run
+from crisp_jax.workdir.metrics import read_metrics
+from data_gen.common.errors import InputError
+from data_gen.common.settings import checked
 from data_gen.llm import Client
-from data_gen.llm.config import checked, resolve_roles
-from data_gen.records import content_id
+from data_gen.llm.config import resolve_roles
 
-T = TypeVar("T")
 N = TypeVar("N", bound=Named)
-POLICY_STAGES = ("policy", "dpo", "sft")
-STAGES = ("rm", "ngs", *POLICY_STAGES)
 
 
-class Session:
+class Session(Workbench):
     """One call of `evaluate`. Naming a model checks it; its weights load on first use.
 
     Attributes:
-        folder: WORKDIR/eval, which holds results and everything generated or judged.
-        cuts: by model, the requests in which a text was cut to fit.
+        config: the whole config, for a user's own evaluation. Ours read the typed blocks.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.config = run, run.config
-        self.folder = run.workdir / "eval"
-        self.cuts: dict[str, set[str]] = collections.defaultdict(set)
-        self._loaded: dict[Hashable, Any] = {}
-        self._made: dict[Hashable, Any] = {}
-
-    @property
-    def runtime(self) -> Runtime:
-        return self.run.runtime
+    def __init__(
+        self, run: Run, config: ConfigDict, options: Mapping[str, type[BaseModel] | None]
+    ) -> None:
+        settings = checked(EvalConfig, config.eval.to_dict(), "eval")
+        policy = checked(PolicyConfig, config.policy.to_dict(), "policy")
+        super().__init__(run, settings, policy, config.llm)
+        self.config, self._options = config, options
 
     def options(self, name: str) -> Any:
         """An evaluation's block of the config, as an instance of its `options`."""
-        kind = evaluations()[name].options
+        kind = self._options[name]
         if kind is None or name not in self.config.eval:
             raise InputError(
                 f"The config has no eval.{name}. Register that evaluation, with its options, "
@@ -67,9 +56,9 @@ class Session:
 
     def models(self) -> list[Model]:
         """The models under test: `eval.models`, else the last policy trained and its start."""
-        names = list(self.config.eval.models)
+        names = list(self.settings.models)
         if not names:
-            stage = next(filter(self.run.trained, POLICY_STAGES), None)
+            stage = self._last_policy()
             if stage is None:
                 raise NothingToTest("No policy is trained here. Train one, or set eval.models.")
             names = ["base", stage]
@@ -77,7 +66,7 @@ class Session:
 
     def reward_models(self) -> list[RewardModel]:
         """The reward models under test: `eval.reward_models`, else the one that this run uses."""
-        names = list(self.config.eval.reward_models) or [self.own_scorer("rm")]
+        names = list(self.settings.reward_models) or [self.own_scorer("rm")]
         models = self.listed("eval.reward_models", names, self.reward_model)
         if taken := [model.label for model in models if model.label in BASELINES]:
             raise InputError(f"{taken[0]} is a baseline's name. Give that model as LABEL=NAME.")
@@ -85,9 +74,8 @@ class Session:
 
     def own_scorer(self, stage: str) -> str:
         """The name of the "rm" or "ngs" that GRPO takes in this workdir."""
-        key = {"rm": "reward_model", "ngs": "ngs_model"}[stage]
-        if self.config.grpo[key]:
-            return f"{stage}={self.config.grpo[key]}"
+        if name := self.run.stand_in(stage):
+            return f"{stage}={name}"
         if self.run.trained(stage):
             return stage
         raise NothingToTest(f"No {stage} is trained here. Run `crisp train-{stage}`.")
@@ -96,9 +84,9 @@ class Session:
         """A language model by `[LABEL=]NAME`. "api:MODEL", or "api" alone, uses `role`'s server."""
         label, name = _split_label(name)
         if name == "api" or name.startswith("api:"):
-            remote = name[4:] or resolve_roles(self.config.llm)[role].model
+            remote = name[4:] or resolve_roles(self.llm)[role].model
             Client(self.client_config(role, model=remote), self.folder)  # Checks the settings.
-            return ApiModel(self, label or _default_label(remote), remote, role)
+            return ApiModel(self, label or self._default_label(remote), remote, role)
         folder, place = self._find(name, label)
         folder.require_labels(0, "a model that answers")
         return LocalModel(self, folder=folder, role=role, **place)
@@ -111,7 +99,7 @@ class Session:
 
     def judge(self, role: str = "judge") -> ApiModel:
         """The endpoint of a role that grades. Raises `Unavailable` if that has no model."""
-        name = resolve_roles(self.config.llm)[role].model
+        name = resolve_roles(self.llm)[role].model
         if not name:
             raise Unavailable(f"It needs a judge. Set --config.llm.roles.{role}.model=NAME.")
         Client(self.client_config(role), self.folder)  # Checks the settings.
@@ -119,62 +107,24 @@ class Session:
 
     def scenario_judge(self) -> ApiModel | PlantedJudge:
         """The judge of the run's scenarios. The planted world has a program, if no model is set."""
-        unset = not resolve_roles(self.config.llm)["judge"].model
-        return PlantedJudge() if unset and self.config.data.path == planted.NAME else self.judge()
+        unset = not resolve_roles(self.llm)["judge"].model
+        return (
+            PlantedJudge() if unset and self.run.shared.data.path == planted.NAME else self.judge()
+        )
 
-    def limited(self, items: Sequence[T], limit: int = 0) -> list[T]:
-        """At most `eval.limit` items, and `limit`, in order. A higher limit keeps a lower's."""
-        most = min(n for n in (self.config.eval.limit, limit, len(items) + 1) if n)
-        order = sorted(range(len(items)), key=lambda i: content_id(f"{self.config.seed} {i}"))
-        return [items[i] for i in sorted(order[:most])]
-
-    def mean(self, values: ArrayLike, clusters: Sequence[Hashable]) -> statistics.Estimate:
-        """`statistics.mean`, with the config's number of resamples."""
-        return statistics.mean(values, clusters, resamples=self.config.eval.resamples)
-
-    @functools.cached_property
-    def weights(self) -> dict[str, str]:
-        """The fingerprint of each model trained in this workdir."""
-        folders = {stage: self.run.trained(stage) for stage in STAGES}
-        return {stage: folder.files.fingerprint() for stage, folder in folders.items() if folder}
-
-    def client_config(self, role: str, **settings: Any) -> ConfigDict:
-        """The `llm` block with some of a role's settings replaced, for calls to that role."""
-        config = copy.deepcopy(self.config.llm).unlock()
-        config.roles[role].update(settings)
-        # The others are never called, and may lack a model or a key. Their prices still count.
-        for other in set(config.roles) - {role}:
-            config.roles[other].update(model="unused", base_url="http://localhost")
-        return config
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` returns, made only once for each key, such as a file that many read."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
-
-    def memo(self, *identity: Any) -> Memo:
-        """The store for one model with one set of options."""
-        key = content_id(json.dumps([self.runtime.dtype, *identity]))
-        return self.once(key, lambda: Memo(self.folder / "computed" / key))
-
-    def loaded(self, key: Hashable, load: Callable[[], T]) -> T:
-        """A model on the devices. The one unused for longest makes room for it."""
-        if key not in self._loaded:
-            while len(self._loaded) >= self.config.eval.loaded_models:
-                del self._loaded[next(iter(self._loaded))]
-        self._loaded[key] = self._loaded.pop(key, None) or load()
-        return self._loaded[key]
+    def _last_policy(self) -> str | None:
+        policies = [name for name, model in self.run.models.items() if not model.labels]
+        return next(filter(self.run.trained, reversed(policies)), None)
 
     def _find(self, name: str, label: str) -> tuple[ModelFolder, dict[str, Any]]:
         """A model's folder, its label, and its place among a run's checkpoints."""
         stage, _, step = name.partition("@")
         if name == "base":
-            last = next(filter(self.run.trained, POLICY_STAGES), "policy")
+            last = self._last_policy() or "policy"
             return self.run.start_of(last), {"label": label or name, "line": last, "step": 0}
-        if stage not in STAGES:
+        if stage not in self.run.models:
             folder = ModelFolder(name)
-            return folder, {"label": label or _default_label(name)}
+            return folder, {"label": label or self._default_label(name)}
         if step:
             kept = self.snapshots(stage)
             if not step.isdecimal() or int(step) not in kept:
@@ -207,7 +157,7 @@ class Session:
         models: list[N] = []
         for name in names:
             model = make(name)
-            if self.config.eval.checkpoints and _split_label(name)[1] in STAGES:
+            if self.settings.checkpoints and _split_label(name)[1] in self.run.models:
                 steps = [step for step in self.snapshots(model.line) if step != model.step]
                 models += [make(f"{model.line}@{step}") for step in steps]
             models.append(model)
@@ -216,16 +166,17 @@ class Session:
             raise InputError(f"{key} has two models called {twice[0]}. Write each as LABEL=NAME.")
         return models
 
+    def _default_label(self, name: str) -> str:
+        """The end of a name, with its workdir if it is a stage's folder.
+
+        A dot would split a key, and @ marks a snapshot.
+        """
+        parts = name.rstrip("/").split("/")
+        return re.sub(
+            "[.@]", "_", "/".join(parts[-2:] if parts[-1] in self.run.models else parts[-1:])
+        )
+
 
 def _split_label(name: str) -> tuple[str, str]:
     found = re.fullmatch(r"([\w+ -]+)=(.+)", name.strip())
     return (found[1].strip(), found[2].strip()) if found else ("", name.strip())
-
-
-def _default_label(name: str) -> str:
-    """The end of a name, with its workdir if it is a stage's folder.
-
-    A dot would split a key, and @ marks a snapshot.
-    """
-    parts = name.rstrip("/").split("/")
-    return re.sub("[.@]", "_", "/".join(parts[-2:] if parts[-1] in STAGES else parts[-1:]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 Prompt = str | Sequence[Mapping[str, str]]
 _SLOT = "SLOTFORTEXT"

@@ -1,7 +1,8 @@
-"""One decoder for Qwen3, Qwen2 and Llama, with a language-model head or a classifier's."""
+"""One decoder for every family, with a language-model head or a classifier's."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +18,7 @@ from crisp_jax.parallel.runtime import Runtime
 M = TypeVar("M", bound=nnx.Module)
 Weights = dict[str, Array]
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
+Layer = Callable[[int, Array, Block], tuple[Array, Any]]  # By its number.
 _policies = jax.checkpoint_policies
 # What a layer keeps for its backward pass. Even "none" redoes the arithmetic between products,
 # which is quicker than storing its results and reading them back.
@@ -40,7 +42,7 @@ class Tuning:
 
 
 class Decoder(nnx.Module):
-    """An abstract decoder; `crisp_jax.models.weights` fills it with arrays.
+    """An abstract decoder; `crisp_jax.models.io.weights` fills it with arrays.
 
     Args:
         arch: its shape.
@@ -97,24 +99,53 @@ class Decoder(nnx.Module):
 
         An `unstacked` model takes a function for each layer, and gives a list of what they kept.
         """
-        rotary = Rotary.at(positions, self.arch)
+        rotaries = {kind: Rotary.at(positions, kind) for kind in dict.fromkeys(self.arch.kinds)}
+
+        def layer(number: int, x: Array, block: Block) -> tuple[Array, Any]:
+            own = attend if callable(attend) else attend[number]
+            return block(x, rotaries[self.arch.kinds[number]], own, runtime)
+
         x = self.embed(tokens, runtime)
-        if callable(attend):
-            x, kept = self._scan(x, lambda x, block: block(x, rotary, attend, runtime), runtime)
-        else:
-            kept = []
-            for block, own_attend in zip(self.stacks, attend, strict=True):
-                x, own = block(x, rotary, own_attend, runtime)
-                kept.append(own)
+        x, kept = self._scan(layer, x, runtime) if self.depths else _in_turn(layer, x, self.stacks)
         return runtime.constrain(self.norm(x), "batch"), kept
 
-    def _scan(self, x: Array, layer: Callable, runtime: Runtime) -> tuple[Array, Any]:
-        layer = jax.checkpoint(layer, prevent_cse=False, policy=_SAVED[runtime.remat])
-        kept = []
-        for stack in self.stacks:
-            x, stack_kept = jax.lax.scan(layer, x, stack)
-            kept.append(stack_kept)
+    def _scan(self, layer: Layer, x: Array, runtime: Runtime) -> tuple[Array, Any]:
+        """Scans each stack by whole turns of the pattern of kinds, then the layers left over."""
+        period, first, kept = self.arch.period, 0, []
+        for stack, depth in zip(self.stacks, self.depths, strict=True):
+            whole = depth - depth % period
+            for start, end, size in (0, whole, period), (whole, depth, depth - whole):
+                if start < end:
+                    numbers = range(first + start, first + start + size)
+                    x, own = _scan_turns(layer, numbers, x, stack, slice(start, end), runtime)
+                    kept.append(own)
+            first += depth
         return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *kept)
+
+
+def _in_turn(layer: Layer, x: Array, blocks: Iterable[Block]) -> tuple[Array, list[Any]]:
+    kept = []
+    for number, block in enumerate(blocks):
+        x, own = layer(number, x, block)
+        kept.append(own)
+    return x, kept
+
+
+def _scan_turns(
+    layer: Layer, numbers: range, x: Array, stack: Block, part: slice, runtime: Runtime
+) -> tuple[Array, Any]:
+    """Runs a part of a stack whose layers, turn after turn, are like those of these `numbers`."""
+
+    # The block is picked out inside, or the scan would keep a copy of it for the backward pass.
+    @functools.partial(
+        jax.checkpoint, static_argnums=0, prevent_cse=False, policy=_SAVED[runtime.remat]
+    )
+    def one(i: int, x: Array, blocks: Block) -> tuple[Array, Any]:
+        return layer(numbers[i], x, jax.tree.map(lambda weight: weight[i], blocks))
+
+    turns = jax.tree.map(lambda w: w[part].reshape(-1, len(numbers), *w.shape[1:]), stack)
+    x, kept = jax.lax.scan(lambda x, blocks: _in_turn(one, x, [blocks] * len(numbers)), x, turns)
+    return x, jax.tree.map(lambda *each: jax.lax.collapse(jnp.stack(each, 1), 0, 2), *kept)
 
 
 def map_weights(fn: Callable[[str, nnx.Variable], Any], model: M) -> M:
@@ -171,4 +202,5 @@ def unstacked(model: Decoder) -> Decoder:
     model = jax.tree.map(lambda x: x, model)
     stacks = zip(model.stacks, model.depths, strict=True)
     model.stacks = nnx.List([block(stack, i) for stack, depth in stacks for i in range(depth)])
+    model.depths = ()
     return model

@@ -27,10 +27,12 @@ def pass_flops(model: Decoder, groups: Iterable[EncodedGroup], *, backward: bool
             tokens += P + sum(lengths)
             in_responses += sum(lengths)
             seen += P * (P + 1) / 2 + sum(n * (P + (n + 1) / 2) for n in lengths)
-    arch, adapters, trained = model.arch, model.has_adapters, model.trained_layers * backward
+    arch, trained = model.arch, model.trained_layers if backward else 0
     products = tokens * 2 * layer_weights(arch)
     attention = seen * 4 * arch.heads * arch.head_size
     head = in_responses * 2 * arch.width * arch.vocab_size if model.score is None else 0
-    head_passes = 1 + (trained > 0) + (trained == arch.layers and not adapters)
-    going_back = trained * ((2 - adapters) * products + 2 * attention)
-    return arch.layers * (products + attention) + going_back + head_passes * head
+    # Going back, a product is done once for its input, and once more if its weight is trained.
+    back = 1 if model.has_adapters else 2
+    head_back = back if trained == arch.layers else min(trained, 1)
+    going_back = trained * (back * products + 2 * attention) + head_back * head
+    return arch.layers * (products + attention) + head + going_back

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.architecture import Architecture, LayerKind
 from crisp_jax.models.products import project
 from crisp_jax.parallel.runtime import Runtime
 
@@ -78,15 +78,15 @@ class RMSNorm(nnx.Module):
 
 
 class Rotary(NamedTuple):
-    """The rotary embedding of some positions, made once for all layers."""
+    """The rotary embedding of some positions, made once for all layers of a kind."""
 
     cos: Float[Array, "B T 1 K/2"]
     sin: Float[Array, "B T 1 K/2"]
 
     @classmethod
-    def at(cls, positions: Int[Array, "B T"], arch: Architecture) -> "Rotary":
-        angles = positions[..., None, None] * jnp.array(arch.rope_frequencies, jnp.float32)
-        return cls(arch.rope_scale * jnp.cos(angles), arch.rope_scale * jnp.sin(angles))
+    def at(cls, positions: Int[Array, "B T"], kind: LayerKind) -> "Rotary":
+        angles = positions[..., None, None] * jnp.array(kind.rope_frequencies, jnp.float32)
+        return cls(kind.rope_scale * jnp.cos(angles), kind.rope_scale * jnp.sin(angles))
 
     def __call__(self, x: Float[Array, "B T H K"]) -> Float[Array, "B T H K"]:
         a, b = jnp.split(x, 2, axis=-1)

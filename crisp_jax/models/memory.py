@@ -11,9 +11,8 @@ _USABLE = 0.85  # The rest is for code, fragments and what these estimates miss.
 
 def spare_bytes(resident: float, runtime: Runtime) -> float:
     """What a chip has beside the `resident` bytes. A CPU may have more than its nominal size."""
-    return max(
-        _USABLE * runtime.memory - resident, runtime.memory / 8 * (runtime.platform == "cpu")
-    )
+    least = runtime.memory / 8 if runtime.platform == "cpu" else 0
+    return max(_USABLE * runtime.memory - resident, least)
 
 
 def pass_bytes(model: Decoder, tokens: int, runtime: Runtime, *, backward: bool = False) -> float:

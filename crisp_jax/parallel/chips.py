@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 GIB = 1 << 30
 
@@ -38,7 +38,7 @@ _GRIDS = {
 def peak_flops(devices: Sequence[Any]) -> float | None:
     """The devices' dense bf16 FLOPs a second together, if they are of a known kind."""
     each = _PEAK_FLOPS.get(devices[0].device_kind)
-    return each and each * len(devices)
+    return each * len(devices) if each else None
 
 
 def nominal_memory(device: Any) -> int:

@@ -5,19 +5,17 @@ import json
 import os
 import signal
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from crisp_jax.storage import explain_full_disk, write_text
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.files import explain_full_disk
 
 T = TypeVar("T")
 _LEAVING_SECONDS = 15
@@ -110,31 +108,6 @@ def on_leader(fn: Callable[[], Any]) -> Any:
     if "error" in outcome:
         raise InputError(outcome["error"])
     return outcome["value"]
-
-
-def check_workdir(folder: epath.Path) -> None:
-    """Refuses a folder that can't be written, or that the hosts don't share."""
-
-    def write_probe() -> str:
-        probe = folder / f".writable-{uuid.uuid4().hex}"
-        try:
-            write_text(probe, "")
-        except Exception as error:  # A bucket's client has errors of its own.
-            reason = getattr(error, "strerror", None) or error
-            raise InputError(
-                f"The workdir {folder} can't be written ({reason}). "
-                "Give one that can, such as --workdir ~/runs/first."
-            ) from error
-        return probe.name
-
-    probe = folder / on_leader(write_probe)
-    seen = gather_json(probe.exists())
-    on_leader(probe.unlink)
-    if not all(seen):
-        raise InputError(
-            f"Host {seen.index(False)} can't see what host 0 writes to its workdir. Give all hosts "
-            "the same shared folder, such as --workdir gs://BUCKET/runs/first."
-        )
 
 
 @contextlib.contextmanager

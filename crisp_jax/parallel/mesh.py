@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 AXES = ("data", "fsdp", "tensor")
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 
 class Program(NamedTuple):
@@ -38,8 +37,3 @@ def compile_ahead(programs: Iterable[Program]) -> None:
 def bytes_per_chip(tree: Any) -> int:
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def zeros_like(tree: Any) -> Any:
-    """Arrays with the shapes and layouts of these, which may be abstract."""
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), tree)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from crisp_jax.parallel.chips import nominal_memory
 from crisp_jax.parallel.mesh import decoding_mesh, make_mesh
-from data_gen.errors import InputError, check_choice
+from data_gen.common.errors import InputError
 
 T = TypeVar("T")
 Axes = Sequence[str | None]
@@ -43,6 +44,7 @@ class Runtime:
     memory: int
     row_tokens: int
     slots: int
+    planning: bool = False  # Then it makes only the shapes of arrays, and needs no device.
 
     @classmethod
     def create(
@@ -74,9 +76,6 @@ class Runtime:
             row_tokens: the longest packed row; 0 works it out from `memory`.
             slots: the responses that one copy of the model decodes at once; 0 likewise.
         """
-        check_choice("runtime.dtype", dtype, ("auto", "float32", "bfloat16"))
-        check_choice("runtime.attention", attention, ("auto", "plain", "splash", "fused"))
-        check_choice("runtime.remat", remat, ("auto", "none", "cheap", "full"))
         mesh = make_mesh() if mesh is None else mesh
         platform = platform or mesh.devices.flat[0].platform
         defaults = {
@@ -135,6 +134,16 @@ class Runtime:
             return x
         return jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
 
+    def zeros_like(self, tree: Any) -> Any:
+        """Arrays with the shapes and layouts of these, which may be abstract."""
+        if self.planning:
+            return tree
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), tree)
+
+    def frozen_copy(self, weight: Any) -> Array:
+        """A new array, in the type of frozen weights."""
+        return weight.update(dtype=self.dtype) if self.planning else jnp.array(weight, self.dtype)
+
     def replicate(self, tree: T) -> T:
         """Puts host values, which must be the same on every host, on every device."""
         return self.place(tree)
@@ -145,6 +154,8 @@ class Runtime:
         def one(value: Any) -> Array:
             host = np.asarray(value)
             host = host.astype(jax.dtypes.canonicalize_dtype(host.dtype), copy=False)
+            if self.planning:
+                return self.abstract(host.dtype, host.shape, *axes)
             sharding = self.sharding(host.shape, axes)
             return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 

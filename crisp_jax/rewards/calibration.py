@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,11 @@ from etils import epath
 from jaxtyping import Array, ArrayLike, Float
 from pydantic import Field, FiniteFloat
 
-from crisp_jax.models.folder import ModelFolder
-from crisp_jax.storage import parse, read_json, write_json
-from data_gen.errors import InputError
+from crisp_jax.config.training import Method
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.workdir.files import parse, read_json, write_json
+from data_gen.common.errors import InputError
 
-Method = Literal["iqr", "mad", "none"]
-METHODS = get_args(Method)
 VERSION = 1
 _Spread = Annotated[FiniteFloat, Field(ge=0)]
 _Positive = Annotated[FiniteFloat, Field(gt=0)]

@@ -1,4 +1,4 @@
-"""From the parts of a reward to GRPO's advantages."""
+"""From the parts of a reward to one number for each response."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -20,16 +20,3 @@ def penalise_invalid(
     """
     lowest = jnp.min(rewards, axis=-1, keepdims=True, where=valid, initial=jnp.inf)
     return jnp.where(valid, rewards, jnp.where(jnp.isfinite(lowest), lowest - margin, 0))
-
-
-def group_advantages(
-    rewards: Float[Array, "B G"], *, threshold: float, divide_by_std: bool
-) -> Float[Array, "B G"]:
-    """A = (r - mean) / (std + 1e-6) in each group, with the sample standard deviation.
-
-    A group whose rewards differ by no more than `threshold` gets zeros, not amplified rounding.
-    """
-    advantages = rewards - rewards.mean(-1, keepdims=True)
-    if divide_by_std:
-        advantages /= rewards.std(-1, ddof=1, keepdims=True) + 1e-6
-    return jnp.where(jnp.ptp(rewards, axis=-1, keepdims=True) > threshold, advantages, 0)

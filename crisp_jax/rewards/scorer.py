@@ -10,20 +10,19 @@ from jaxtyping import Array, Float
 from crisp_jax.data.inference import map_groups
 from crisp_jax.models.chat import EncodedGroup, Prompt
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.models.heads import classify
+from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.grounding import grounded_probability
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 
 def scorer_limits(folder: ModelFolder) -> tuple[int, int]:
     """The longest prompt and response that a scorer reads: those that it was trained with."""
-    return folder.notes.get("max_prompt_length", 2048), folder.notes.get(
-        "max_response_length", 2048
-    )
+    notes = folder.notes
+    return notes.get("max_prompt_length", 2048), notes.get("max_response_length", 2048)
 
 
 class Scorer:

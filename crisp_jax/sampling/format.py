@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
+from crisp_jax.config.training import Style
 from crisp_jax.models.chat import Chat, EncodedGroup, Prompt
-from data_gen.errors import check_choice
+from data_gen.common.errors import check_choice
 
-STYLES = ("auto", "think", "headings", "plain")
 _HEADINGS_REQUEST = 'Write your reasoning after "Rationale:", then your answer after "Answer:".'
 
 
@@ -20,6 +20,14 @@ class Output(NamedTuple):
     rationale: str
     answer: str
     valid: bool
+
+
+def instructed(prompt: Prompt, instruction: str, *, headings: bool) -> Prompt:
+    """The prompt's turns, with the instruction and any request for headings after the last."""
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if request := f"{instruction} {_HEADINGS_REQUEST if headings else ''}".strip():
+        turns[-1] = {**turns[-1], "content": f"{turns[-1]['content']}\n\n{request}"}
+    return turns
 
 
 class Format:
@@ -36,7 +44,7 @@ class Format:
     """
 
     def __init__(self, chat: Chat, style: str = "auto", instruction: str = "") -> None:
-        check_choice("policy.format", style, STYLES)
+        check_choice("policy.format", style, get_args(Style))
         self.chat, self.instruction = chat, instruction
         self._opens_think = chat.render("?", enable_thinking=False).rstrip().endswith("<think>")
         if style == "auto":
@@ -49,22 +57,19 @@ class Format:
         }[self.style]
 
     def encode_prompt(self, prompt: Prompt, limit: int) -> EncodedGroup:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        request = f"{self.instruction} {_HEADINGS_REQUEST * (self.style == 'headings')}".strip()
-        if request:
-            turns[-1] = {**turns[-1], "content": f"{turns[-1]['content']}\n\n{request}"}
+        turns = instructed(prompt, self.instruction, headings=self.style == "headings")
         text = self.chat.render(turns, enable_thinking=self.style == "think")
         is_open = text.rstrip().endswith("<think>")
         if self.style == "think" and not is_open:
             text += "<think>\n"
         elif self.style == "headings":
-            text += "\n</think>\n\n" * is_open + "Rationale:"
+            text += "\n</think>\n\nRationale:" if is_open else "Rationale:"
         ids = self.chat.encode(text)
         return EncodedGroup(self.chat.cut_prompt(ids, limit), [], int(len(ids) > limit))
 
     def encode_output(self, rationale: str, answer: str) -> list[int]:
         """What a policy would sample to say this, without the end token."""
-        space = " " * (self.style == "headings")
+        space = " " if self.style == "headings" else ""
         rationale, answer = self.chat.quote(rationale), self.chat.quote(answer)
         if self.style == "headings":  # A heading inside the rationale would end it there.
             rationale = rationale.replace(self.marker, self.marker.lower())

@@ -11,7 +11,7 @@ from etils import epath
 from tqdm import tqdm
 
 from crisp_jax.models.chat import Prompt
-from crisp_jax.models.folder import ModelFolder
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling.format import Format, Output
 from crisp_jax.sampling.rollout import Rollout, SamplingOptions

@@ -19,7 +19,7 @@ from crisp_jax.data.rounds import Round, Unit, plan_rounds
 from crisp_jax.models.attention import cached_heads
 from crisp_jax.models.decoder import Decoder, map_weights
 from crisp_jax.models.memory import pass_bytes, row_tokens, spare_bytes
-from crisp_jax.parallel.programs import Program, bytes_per_chip, zeros_like
+from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling import decoding as compiled
 from crisp_jax.sampling.cache import Pages
@@ -139,11 +139,14 @@ class Sampler:
         shape = len(prompts), self.options.group_size
         limit = np.full(shape, self.options.max_tokens) if limits is None else limits
         limit = limit * np.array([bool(prompt) for prompt in prompts])[:, None]
-        rollout = zeros_like(self._blank) if begun is None else begun
+        rollout = self.runtime.zeros_like(self._blank) if begun is None else begun
         draft = self._begin(rollout, keys, self._automaton, options=self.options)
         work, effort = Work(prompts, limit.ravel(), *_lengths(draft)), Effort()
         copies = deal(work, self.decoding.batch_shards, self.sizes)
-        weights, cache = self._lay_out(model, decoding=self.decoding), zeros_like(self._cache)
+        weights, cache = (
+            self._lay_out(model, decoding=self.decoding),
+            self.runtime.zeros_like(self._cache),
+        )
 
         while True:
             done = work.done

@@ -1,4 +1,4 @@
-"""Whatever fits something to data: one loop with its checkpoints, and one file an objective.
+"""Whatever fits something to data: one loop with its checkpoints, and one file a stage.
 
-Each stage is a function of a config and a workdir, and continues where it stopped.
+A stage is a `Job`, which holds the blocks of the config that it reads, and works in a `Run`.
 """

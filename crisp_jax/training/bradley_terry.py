@@ -3,20 +3,19 @@
 import dataclasses
 from collections.abc import Sequence
 
-from etils import epath
-from ml_collections import ConfigDict
-
+from crisp_jax.config.training import RmConfig
+from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import classify
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.objectives.bradley_terry import bradley_terry_loss
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.scorer import score_groups
-from crisp_jax.run import Run
-from crisp_jax.training.pairs import pair_figures, pair_items, sides
-from crisp_jax.training.supervised import fit
+from crisp_jax.training.pairs import PAIR_TARGETS, pair_figures, pair_items, sides
+from crisp_jax.training.supervised import Encoded, Supervised
 from crisp_jax.training.supervised_step import Batch, Item
-from crisp_jax.training.update import options_from
+from crisp_jax.training.update import Objective
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +30,23 @@ class BradleyTerry:
         return {"loss": loss, "pair_accuracy": Mean.of(better > worse, pairs)}
 
 
-def train_reward_model(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
-    """Trains `workdir/rm`, and returns its held-out figures."""
-    run = Run(config, workdir)
-    examples, source = run.dataset.comparisons(), run.start_of("rm")
-    limits = {key: config.rm[key] for key in ("max_prompt_length", "max_response_length")}
-    items, dropped = pair_items(
-        examples, lambda e: source.chat.encode_exchanges(e.prompt, e.responses, *limits.values())
-    )
+@dataclasses.dataclass(frozen=True)
+class TrainRewardModel(Supervised):
+    rm: RmConfig
+    targets = PAIR_TARGETS
 
-    def measure(model: Decoder, items: Sequence[Item]) -> dict[str, float]:
-        scores = score_groups(model, [item.group for item in items], run.runtime)
-        return pair_figures(items, scores) | {"dropped_pair_count": dropped}
+    def objective(self) -> Objective:
+        return self.rm.select(BradleyTerry)
 
-    objective = options_from(BradleyTerry, config.rm)
-    return fit(run, "rm", source, items, objective, labels=1, notes=limits, measure=measure)
+    def examples(self, dataset: Dataset) -> list[Example]:
+        return dataset.comparisons()
+
+    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
+        limits = self.rm.max_prompt_length, self.rm.max_response_length
+        items, counts = pair_items(
+            examples, lambda e: source.chat.encode_exchanges(e.prompt, e.responses, *limits)
+        )
+        return Encoded(items, self.rm.limits, counts)
+
+    def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
+        return pair_figures(items, score_groups(model, [item.group for item in items], runtime))

@@ -1,14 +1,13 @@
 """Orbax checkpoints: written in the background, whole or not at all, restored onto any mesh.
 
-A checkpoint counts once its notes.json exists. That is written last and removed first, so nothing
-is renamed, and a disk and a bucket behave alike.
+A checkpoint counts once its notes.json exists. That is written after the arrays, so nothing is
+renamed, and a disk and a bucket behave alike.
 """
 
 import contextlib
 import json
 import logging
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,45 +16,59 @@ import optax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from crisp_jax.parallel.hosts import gather_json, is_leader, on_leader
-from crisp_jax.storage import check_version, is_remote, write_json
+from crisp_jax.parallel.hosts import gather_json, on_leader
 from crisp_jax.training.update import TrainState
-from data_gen.errors import InputError
+from crisp_jax.workdir.files import check_version, is_remote, write_json
+from crisp_jax.workdir.stage import CHECKPOINT_NOTES, saved_steps
+from data_gen.common.errors import InputError
 
 VERSION = 1
-_NOTES = "notes.json"
 _log = logging.getLogger(__name__)
 
 
-def saved_steps(folder: epath.Path) -> list[int]:
-    """The steps of the checkpoints whose saving was finished, newest first."""
-    names = (notes.parent.name for notes in folder.glob(f"*/{_NOTES}"))
-    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+class _WithNotes(ocp.step.NameFormat):
+    """Orbax's own test of a whole checkpoint would pass over those of the first release."""
+
+    def build_name(self, step: int) -> str:
+        return str(step)
+
+    def find_step(self, base_path: epath.PathLike, step: int) -> Any:
+        return ocp.step.Metadata(step, epath.Path(base_path) / str(step))
+
+    def find_all(self, base_path: epath.PathLike) -> Iterator[Any]:
+        steps = on_leader(lambda: saved_steps(epath.Path(base_path)))
+        return (self.find_step(base_path, step) for step in steps)
 
 
 class Checkpoints:
     """The newest `keep` states of one trainer. Every host must make each call."""
 
     def __init__(self, folder: epath.Path, *, keep: int) -> None:
-        self.folder, self._keep = folder if is_remote(folder) else folder.resolve(), keep
+        self.folder = folder if is_remote(folder) else folder.resolve()
+        on_leader(self._remove_unfinished)
         self._handler = ocp.StandardCheckpointHandler()
-        in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
-        self._writer = ocp.AsyncCheckpointer(self._handler, atomicity_options=in_place)
-        self._background = ThreadPoolExecutor(1)
-        self._saving: Future[None] | None = None
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep,
+            step_name_format=_WithNotes(),
+            atomicity_options=ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE),
+            async_options=ocp.AsyncOptions(post_finalization_callback=self._write_notes),
+            lightweight_initialize=True,
+        )
+        self._manager = ocp.CheckpointManager(
+            self.folder, options=options, item_handlers={"state": self._handler}
+        )
 
     def save(self, step: int, state: TrainState) -> None:
         """Returns once the arrays are off the devices. Older checkpoints go when this is whole."""
-        self._wait()
-        notes = {"version": VERSION, "checksum": int(_checksum(state))}
         with self._explained():
-            args = ocp.args.StandardSave(_as_tree(state))
-            self._writer.save(self.folder / str(step) / "state", args=args, force=True)
-        self._saving = self._background.submit(self._commit, step, notes)
+            self._manager.wait_until_finished()
+            self._saving = step, int(_checksum(state))
+            args = ocp.args.Composite(state=ocp.args.StandardSave(_as_tree(state)))
+            self._manager.save(step, args=args, force=True)
 
     def restore(self, like: TrainState) -> TrainState | None:
         """The newest sound checkpoint, laid out as `like`, whose arrays it frees. None if none."""
-        steps = on_leader(lambda: saved_steps(self.folder))
+        steps = sorted(self._manager.all_steps(), reverse=True)
         if not steps:
             return None
         abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, _as_tree(like))
@@ -63,7 +76,8 @@ class Checkpoints:
         for i, step in enumerate(steps):
             state, fault = self._read(self.folder / str(step), abstract)
             if not fault:
-                on_leader(lambda damaged=steps[:i]: self._remove(damaged))  # type: ignore[misc]
+                for damaged in steps[:i]:
+                    self._manager.delete(damaged)
                 return state
             _log.warning("Checkpoint %s is damaged (%s).", self.folder / str(step), fault)
         raise InputError(
@@ -73,33 +87,26 @@ class Checkpoints:
 
     def close(self) -> None:
         """Waits for the last save."""
-        with self._background:
-            self._wait()
-            self._writer.close()
+        with self._explained():
+            self._manager.close()
 
-    def _wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving is not None:
-            with self._explained():
-                saving.result()
+    def _write_notes(self) -> None:
+        """Orbax calls it on the leader, once every host's shards are written."""
+        step, checksum = self._saving
+        write_json(
+            self.folder / str(step) / CHECKPOINT_NOTES, {"version": VERSION, "checksum": checksum}
+        )
 
-    def _commit(self, step: int, notes: dict[str, int]) -> None:
-        self._writer.wait_until_finished()  # For every host's shards.
-        if is_leader():
-            write_json(self.folder / str(step) / _NOTES, notes)
-            present = {int(path.name) for path in self.folder.iterdir() if path.name.isdecimal()}
-            self._remove(sorted(present - set(saved_steps(self.folder)[: self._keep])))
-
-    def _remove(self, steps: list[int]) -> None:
-        for step in steps:
-            (self.folder / str(step) / _NOTES).unlink(missing_ok=True)
-            (self.folder / str(step)).rmtree(missing_ok=True)
+    def _remove_unfinished(self) -> None:
+        for path in self.folder.iterdir() if self.folder.exists() else ():
+            if path.name.isdecimal() and not (path / CHECKPOINT_NOTES).exists():
+                path.rmtree()
 
     def _read(self, path: epath.Path, abstract: Any) -> tuple[TrainState | None, str]:
         """The state, or else what is wrong with it. A fault on one host is a fault on all."""
         fault = ""
         try:
-            notes = json.loads((path / _NOTES).read_bytes())
+            notes = json.loads((path / CHECKPOINT_NOTES).read_bytes())
             check_version(path, notes, VERSION)
             checksum = notes["checksum"]
             # The handler waits for no other host, so one may fail here while the rest succeed.

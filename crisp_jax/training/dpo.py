@@ -3,21 +3,21 @@
 import dataclasses
 from collections.abc import Sequence
 
-from etils import epath
-from ml_collections import ConfigDict
-
+from crisp_jax.config.training import DpoConfig, PolicyConfig
+from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.data.inference import map_groups
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import response_log_probs
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.objectives.bradley_terry import bradley_terry_loss
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.run import Run
 from crisp_jax.sampling.format import Format
-from crisp_jax.training.pairs import pair_figures, pair_items, sides
+from crisp_jax.training.pairs import PAIR_TARGETS, pair_figures, pair_items, sides
 from crisp_jax.training.policy_text import encode_replies, policy_notes
-from crisp_jax.training.supervised import fit
+from crisp_jax.training.supervised import Encoded, Supervised
 from crisp_jax.training.supervised_step import Batch, Item
+from crisp_jax.training.update import Objective
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,38 +35,34 @@ class DPO:
         }
 
 
-def train_dpo(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
-    """Trains `workdir/dpo`, and returns how well its implicit reward orders held-out pairs."""
-    run = Run(config, workdir)
-    examples, source = run.dataset.comparisons(), run.start_of("dpo")
-    format = Format(source.chat, "plain", config.policy.instruction)  # Pairs have no rationale.
-    items, dropped = pair_items(
-        examples, lambda e: encode_replies(e, format, source.end_ids[0], config.policy)
-    )
+@dataclasses.dataclass(frozen=True)
+class TrainDpo(Supervised):
+    dpo: DpoConfig
+    policy: PolicyConfig
+    targets = PAIR_TARGETS | {"reference": 1}
 
-    def log_probs(model: Decoder, items: Sequence[Item]) -> list:
-        return map_groups(response_log_probs, model, [item.group for item in items], run.runtime)
+    def objective(self) -> Objective:
+        return self.dpo.select(DPO)
 
-    def add_reference(model: Decoder, items: Sequence[Item]) -> list[Item]:
+    def examples(self, dataset: Dataset) -> list[Example]:
+        return dataset.comparisons()
+
+    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
+        format = Format(source.chat, "plain", self.policy.instruction)  # Pairs have no rationale.
+        items, counts = pair_items(
+            examples, lambda e: encode_replies(e, format, source.end_ids[0], self.policy)
+        )
+        return Encoded(items, policy_notes(format, self.policy), counts)
+
+    def prepare(self, model: Decoder, items: list[Item], runtime: Runtime) -> list[Item]:
         """One pass ahead of training, so that no second model stays in memory."""
+        sums = map_groups(response_log_probs, model, [item.group for item in items], runtime)
         return [
             item._replace(targets=item.targets | {"reference": reference})
-            for item, reference in zip(items, log_probs(model, items), strict=True)
+            for item, reference in zip(items, sums, strict=True)
         ]
 
-    def measure(model: Decoder, items: Sequence[Item]) -> dict[str, float]:
-        now = zip(items, log_probs(model, items), strict=True)
-        rewards = [values - item.targets["reference"] for item, values in now]
-        return pair_figures(items, rewards) | {"dropped_pair_count": dropped}
-
-    return fit(
-        run,
-        "dpo",
-        source,
-        items,
-        DPO(config.dpo.beta),
-        labels=0,
-        notes=policy_notes(format, config.policy),
-        measure=measure,
-        prepare=add_reference,
-    )
+    def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
+        sums = map_groups(response_log_probs, model, [item.group for item in items], runtime)
+        ratios = [now - item.targets["reference"] for item, now in zip(items, sums, strict=True)]
+        return pair_figures(items, ratios)

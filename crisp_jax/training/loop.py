@@ -9,15 +9,18 @@ from typing import Any
 import jax
 from etils import epath
 
-from crisp_jax.metrics import MetricsLog
+from crisp_jax.models.decoder import Tuning
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.chips import peak_flops
 from crisp_jax.parallel.hosts import Preempted, watch_for_sigterm
 from crisp_jax.parallel.programs import Program, compile_ahead
 from crisp_jax.training.checkpoints import Checkpoints
 from crisp_jax.training.progress import Progress, is_due
-from crisp_jax.training.stage import Stage
+from crisp_jax.training.run import Run
 from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState
+from crisp_jax.workdir.metrics import MetricsLog
+from crisp_jax.workdir.stage import StageFolder
 
 _log = logging.getLogger(__name__)
 
@@ -36,30 +39,30 @@ class Task:
     queues: bool = True  # Whether `step` returns without waiting for the devices.
 
 
-def train(task: Task, state: TrainState, stage: Stage) -> TrainState:
+def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainState:
     """Trains from the stage's newest checkpoint, or from `state`, and saves the model.
 
     Raises:
         Preempted: after a SIGTERM, once a checkpoint is safe.
     """
-    config = stage.run.config
+    name, watching, saving = stage.stage.name, run.shared.logging, run.shared.checkpoint
     with contextlib.ExitStack() as stack:
         should_stop = stack.enter_context(watch_for_sigterm())  # Outlives the last save.
         log = MetricsLog(stage.folder)
         stack.callback(log.flush)
-        checkpoints = Checkpoints(stage.folder / "checkpoints", keep=config.checkpoint.keep)
+        checkpoints = Checkpoints(stage.folder / "checkpoints", keep=saving.keep)
         stack.callback(checkpoints.close)
         state = checkpoints.restore(state) or state
         start = int(state.step)
         if start:
-            _log.info("%s: continuing from step %d", stage.name, start)
+            _log.info("%s: continuing from step %d", name, start)
         if start < task.last_step:
             compile_ahead(task.programs(state))
-        peak = peak_flops(list(stage.run.runtime.mesh.devices.flat))
-        progress = Progress(stage.name, start, task.last_step, log, config.logging.every, peak)
+        peak = peak_flops(list(run.runtime.mesh.devices.flat))
+        progress = Progress(name, start, task.last_step, log, watching.every, peak)
         stack.enter_context(progress.bar)
         profiler = stack.enter_context(contextlib.ExitStack())
-        first_traced, last_traced = config.logging.profile_steps or (0, 0)
+        first_traced, last_traced = watching.profile_steps or (0, 0)
 
         steps = range(start + 1, task.last_step + 1)
         for step, batch in zip(steps, task.batches(start), strict=False):
@@ -77,14 +80,22 @@ def train(task: Task, state: TrainState, stage: Stage) -> TrainState:
             if is_due(step, task.eval_every) or (last and task.eval_every):
                 with progress.paused():
                     log.write("validation", step, task.validate(state))
-            if is_due(step, config.checkpoint.snapshot_every):
+            if is_due(step, saving.snapshot_every):
                 with progress.paused():
                     task.save_model(state, stage.folder / "snapshots" / str(step))
-            if last or stopping or is_due(step, config.checkpoint.every):
+            if last or stopping or is_due(step, saving.every):
                 with progress.paused():
                     log.flush()
                     checkpoints.save(step, state)
             if stopping:
-                raise Preempted(f"Stopped {stage.name} at step {step}. Run again to continue.")
+                raise Preempted(f"Stopped {name} at step {step}. Run again to continue.")
         task.save_model(state, stage.folder)
     return state
+
+
+def describe(source: ModelFolder, tuning: Tuning) -> str:
+    """Says what part of a model is trained."""
+    layers, part = source.arch.layers, "all"
+    if 0 < tuning.train_layers < layers:
+        part = f"the top {tuning.train_layers} of the {layers} layers"
+    return f"{'LoRA adapters on ' if tuning.lora_rank else ''}{part} of {source.name}"

@@ -1,22 +1,25 @@
 """The Norm Grounding Supervisor: a two-class head that reads scenario, norm and rationale."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 import optax
-from etils import epath
-from ml_collections import ConfigDict
 
+from crisp_jax.config.training import NgsConfig
+from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import classify
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.grounding import grounding_prompt
 from crisp_jax.rewards.scorer import score_groups
-from crisp_jax.run import Run
-from crisp_jax.statistics import bootstrap, macro_f1
-from crisp_jax.training.supervised import fit
+from crisp_jax.statistics.estimates import bootstrap
+from crisp_jax.statistics.measures import macro_f1
+from crisp_jax.training.supervised import Encoded, Supervised
 from crisp_jax.training.supervised_step import Batch, Item
+from crisp_jax.training.update import Objective
 
 
 def grounding_objective(model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
@@ -29,19 +32,27 @@ def grounding_objective(model: Decoder, batch: Batch, runtime: Runtime) -> dict[
     }
 
 
-def train_ngs(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
-    """Trains `workdir/ngs`, and returns its held-out figures."""
-    run = Run(config, workdir)
-    examples, source = run.dataset.groundings(), run.start_of("ngs")
-    limits = {key: config.ngs[key] for key in ("max_prompt_length", "max_response_length")}
-    items = []
-    for e in examples:
-        prompt = grounding_prompt(str(e.prompt), e.norm)
-        group = source.chat.encode_exchanges(prompt, e.rationales, *limits.values())
-        items.append(Item(e, group, {"grounded": np.array(e.labels)}))
+@dataclasses.dataclass(frozen=True)
+class TrainNgs(Supervised):
+    ngs: NgsConfig
+    targets = {"grounded": 1}
 
-    def measure(model: Decoder, items: Sequence[Item]) -> dict[str, float]:
-        grounded = np.concatenate(score_groups(model, [item.group for item in items], run.runtime))
+    def objective(self) -> Objective:
+        return grounding_objective
+
+    def examples(self, dataset: Dataset) -> list[Example]:
+        return dataset.groundings()
+
+    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
+        items, limits = [], (self.ngs.max_prompt_length, self.ngs.max_response_length)
+        for e in examples:
+            prompt = grounding_prompt(str(e.prompt), e.norm)
+            group = source.chat.encode_exchanges(prompt, e.rationales, *limits)
+            items.append(Item(e, group, {"grounded": np.array(e.labels)}))
+        return Encoded(items, self.ngs.limits)
+
+    def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
+        grounded = np.concatenate(score_groups(model, [item.group for item in items], runtime))
         labels = np.concatenate([item.targets["grounded"] for item in items])
         clusters = [item.example.cluster for item in items for _ in item.example.labels]
         f1 = bootstrap(lambda i: macro_f1(labels[i], grounded[i] > 0.5), clusters, resamples=500)
@@ -50,7 +61,3 @@ def train_ngs(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
             "accuracy": float(np.mean(labels == (grounded > 0.5))),
             "rationale_count": len(labels),
         }
-
-    return fit(
-        run, "ngs", source, items, grounding_objective, labels=2, notes=limits, measure=measure
-    )

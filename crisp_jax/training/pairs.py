@@ -11,15 +11,17 @@ from jaxtyping import Array, Float
 
 from crisp_jax.data.examples import Example
 from crisp_jax.models.chat import EncodedGroup
-from crisp_jax.statistics import clustered_interval, wins
+from crisp_jax.statistics.estimates import clustered_interval
+from crisp_jax.statistics.measures import wins
 from crisp_jax.training.supervised_step import Batch, Item
 
+PAIR_TARGETS = {"pairs": 2, "gap": 2}
 _log = logging.getLogger(__name__)
 
 
 def pair_items(
     examples: Sequence[Example], encode: Callable[[Example], EncodedGroup]
-) -> tuple[list[Item], int]:
+) -> tuple[list[Item], dict[str, int]]:
     """Encodes the responses that are in a pair. Also counts the pairs that a cut made identical.
 
     The targets are `pairs[i, j]`, how often i was preferred to j, and `gap[i, j]`, by how much.
@@ -41,7 +43,7 @@ def pair_items(
             items.append(Item(example, group, {"pairs": counts, "gap": gaps}))
     if dropped:
         _log.warning("Dropped %d pairs whose sides are identical once cut to fit.", dropped)
-    return items, dropped
+    return items, {"dropped_pair_count": dropped}
 
 
 def sides(

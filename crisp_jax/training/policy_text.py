@@ -2,21 +2,20 @@
 
 from typing import Any
 
-from ml_collections import ConfigDict
-
+from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data.examples import Example
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.sampling.format import Format
 
 
-def policy_notes(format: Format, policy: ConfigDict) -> dict[str, Any]:
+def policy_notes(format: Format, policy: PolicyConfig) -> dict[str, Any]:
     """What a trained policy remembers, so that it is later asked as it was in training."""
-    lengths = {key: policy[key] for key in ("max_response_length", "rationale_budget")}
+    lengths = policy.model_dump(include={"max_response_length", "rationale_budget"})
     return {"format": format.style, "instruction": format.instruction, **lengths}
 
 
 def encode_replies(
-    example: Example, format: Format, end_id: int, policy: ConfigDict
+    example: Example, format: Format, end_id: int, policy: PolicyConfig
 ) -> EncodedGroup:
     """The example's responses as the policy would sample them. A cut keeps the end token."""
     prompt = format.encode_prompt(example.prompt, policy.max_prompt_length)

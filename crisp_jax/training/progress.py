@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from crisp_jax.metrics import MetricsLog
 from crisp_jax.parallel.hosts import is_leader
 from crisp_jax.training.tally import Tally
-from data_gen.errors import InputError
+from crisp_jax.workdir.metrics import MetricsLog
+from data_gen.common.errors import InputError
 
 _MOST_SKIPS = 10
 _log = logging.getLogger(__name__)
@@ -68,7 +68,8 @@ class Progress:
             self._log.write("train", step, values)
         shown = "reward" if "reward" in values else "loss"
         speed = f"{values['tokens_per_second']:,.0f} tokens/s"
-        speed += f", MFU {values['mfu']:.0%}" if self._peak else ""
+        if self._peak:
+            speed += f", MFU {values['mfu']:.0%}"
         self.bar.set_postfix_str(f"{shown} {values[shown]:.3f}, {speed}", refresh=False)
         self.bar.update()
 

@@ -1,20 +1,23 @@
 """Trains on a fixed set of groups: the part that Bradley–Terry, NGS, SFT and DPO share."""
 
+import abc
+import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from etils import epath
-from ml_collections import ConfigDict
 
+from crisp_jax.config.training import SupervisedConfig
 from crisp_jax.data.buckets import plan_buckets
-from crisp_jax.data.examples import fingerprint, held_out_places, in_split
+from crisp_jax.data.examples import Dataset, Example, fingerprint, held_out_places
 from crisp_jax.data.pipeline import epoch_batches, feed, steps_per_epoch
 from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
-from crisp_jax.models.folder import ModelFolder
-from crisp_jax.run import Run
-from crisp_jax.training.loop import Task, train
-from crisp_jax.training.stage import Stage
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.training.job import Job
+from crisp_jax.training.loop import Task, describe, train
+from crisp_jax.training.run import Run
 from crisp_jax.training.supervised_step import Item, SupervisedStep
 from crisp_jax.training.update import (
     Objective,
@@ -23,87 +26,116 @@ from crisp_jax.training.update import (
     UpdateOptions,
     Updater,
     initial_state,
-    options_from,
 )
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 _log = logging.getLogger(__name__)
 
 
-def fit(
-    run: Run,
-    name: str,
-    source: ModelFolder,
-    items: Sequence[Item],
-    objective: Objective,
-    *,
-    labels: int,
-    notes: Mapping[str, Any],
-    measure: Callable[[Decoder, Sequence[Item]], dict[str, float]],
-    prepare: Callable[[Decoder, Sequence[Item]], Sequence[Item]] = lambda _, items: items,
-) -> dict[str, float]:
-    """Runs the stage `name`, or continues it, and returns its held-out figures.
+class Encoded(NamedTuple):
+    items: list[Item]  # Of all splits.
+    notes: Mapping[str, Any]  # Stored with the model.
+    counts: Mapping[str, int] = {}  # Join the held-out figures.
 
-    Args:
-        run: its config section `name` holds the trainer's options.
-        name: of the stage.
-        source: the starting weights.
-        items: of all splits.
-        objective: the loss.
-        labels: the outputs of the model's classifier head; 0 for a language model.
-        notes: stored with the model.
-        measure: figures for a model on some held-out items.
-        prepare: adds targets that come from the starting weights.
-    """
-    section, runtime = run.config[name], run.runtime
+
+@dataclasses.dataclass(frozen=True)
+class Supervised(Job):
+    """Its trainer's options are the first block that its stage reads."""
+
+    # Each target's rank: 1 for a value a response, and 2 for one an ordered pair.
+    targets: ClassVar[Mapping[str, int]] = {}
+
+    @property
+    def options(self) -> SupervisedConfig:
+        return getattr(self, self.stage.reads[0])
+
+    @abc.abstractmethod
+    def objective(self) -> Objective: ...
+
+    @abc.abstractmethod
+    def examples(self, dataset: Dataset) -> list[Example]: ...
+
+    @abc.abstractmethod
+    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded: ...
+
+    @abc.abstractmethod
+    def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
+        """Figures for a model on some held-out items."""
+
+    def prepare(self, model: Decoder, items: list[Item], runtime: Runtime) -> list[Item]:
+        """Adds the targets that come from the starting weights."""
+        return items
+
+    def build(
+        self, model: Decoder, items: Sequence[Item], runtime: Runtime, *, seed: int, steps: int
+    ) -> tuple[SupervisedStep, TrainState]:
+        """The step for these items, in a run and in a plan alike."""
+        options, (params, frozen) = self.options, split_trained(model)
+        state = initial_state(params, seed, runtime)
+        schedule = runtime.replicate(Schedule(options.learning_rate, steps))
+        updater = Updater(
+            frozen, self.objective(), schedule, options.select(UpdateOptions), runtime
+        )
+        return SupervisedStep(
+            updater, state, items, options.batch_size, options.micro_batch_size
+        ), state
+
+    def check(self, run: Run, coming: Collection[str]) -> None:
+        self.examples(run.dataset)
+
+    def __call__(self, run: Run) -> dict[str, float]:
+        return fit(self, run)
+
+
+def fit(job: Supervised, run: Run) -> dict[str, float]:
+    """Trains the job's model, or continues to, and returns its held-out figures."""
+    name, options, runtime, seed = job.stage.name, job.options, run.runtime, run.shared.seed
+    examples, source = job.examples(run.dataset), run.start_of(job.stage.leaves)
+    items, notes, counts = job.encode(examples, source)
     examples = [item.example for item in items]
-    if not in_split(examples, "train"):
+    groups = [item.group for item in items if item.example.split == "train"]
+    if not groups:
         raise InputError(
             f"{run.data_path} leaves {name} nothing to train on: all is held out, or was cut "
             "until its pairs were identical. Add data, or raise max_response_length."
         )
-    groups = [item.group for item in items if item.example.split == "train"]
     buckets = plan_buckets(
-        groups, max_buckets=run.config.data.buckets, batch_size=section.batch_size
+        groups, max_buckets=run.shared.data.buckets, batch_size=options.batch_size
     )
-    planned = section.epochs * steps_per_epoch(buckets, section.batch_size)
-    last_step = section.steps or planned
-    inputs = {"data": fingerprint(examples), "weights": source.files.fingerprint()}
-    stage = Stage(run, name, inputs)
-    if stage.is_finished(last_step):
-        return stage.results
+    planned = options.epochs * steps_per_epoch(buckets, options.batch_size)
+    last_step = options.steps or planned
+    folder = job.folder(run, {"data": fingerprint(examples), "weights": source.files.fingerprint()})
+    if folder.is_finished(last_step):
+        return folder.results
 
-    with stage.running():
-        cut = sum(item.group.cut for item in items)
-        _log.info("%s: training %s on %d prompts", name, describe(source, section), len(groups))
+    with folder.running():
+        tuning, cut = options.select(Tuning), sum(item.group.cut for item in items)
+        _log.info("%s: training %s on %d prompts", name, describe(source, tuning), len(groups))
         if cut:
             _log.info("%s: %d prompts or responses were cut to fit", name, cut)
-        tuning = options_from(Tuning, section)
-        model = source.load(runtime, labels=labels, tuning=tuning, seed=run.config.seed)
-        items = prepare(model, items)
-        params, model = split_trained(model)
+        labels = run.models[job.stage.leaves].labels
+        model = source.load(runtime, labels=labels, tuning=tuning, seed=seed)
+        items = job.prepare(model, items, runtime)
         training = [item for item in items if item.example.split == "train"]
         validation, test = (
-            [items[i] for i in held_out_places(examples, split, section.eval_prompts)]
+            [items[i] for i in held_out_places(examples, split, options.eval_prompts)]
             for split in ("validation", "test")
         )
-        schedule = runtime.replicate(Schedule(section.learning_rate, max(planned, last_step)))
-        updater = Updater(model, objective, schedule, options_from(UpdateOptions, section), runtime)
-        state = initial_state(params, run.config.seed, runtime)
-        step = SupervisedStep(
-            updater, state, training, section.batch_size, section.micro_batch_size
-        )
-        batches: Any = epoch_batches(buckets, batch_size=section.batch_size, seed=run.config.seed)
+        step, state = job.build(model, training, runtime, seed=seed, steps=max(planned, last_step))
+        _, model = split_trained(model)
+        batches: Any = epoch_batches(buckets, batch_size=options.batch_size, seed=seed)
 
         def figures(state: TrainState, items: Sequence[Item]) -> dict[str, float]:
-            return measure(with_weights(model, state.params), items) if items else {}
+            if not items:
+                return {}
+            return {**job.measure(with_weights(model, state.params), items, runtime), **counts}
 
-        def save_model(state: TrainState, folder: epath.Path) -> None:
-            source.save(with_weights(model, state.params), folder, notes)
+        def save_model(state: TrainState, path: epath.Path) -> None:
+            source.save(with_weights(model, state.params), path, notes)
 
         task = Task(
             last_step=last_step,
-            eval_every=section.eval_every,
+            eval_every=options.eval_every,
             programs=step.programs,
             batches=lambda start: feed(
                 lambda n: step.collate([training[i] for i in batches[n]]), start
@@ -112,15 +144,5 @@ def fit(
             validate=lambda state: figures(state, validation),
             save_model=save_model,
         )
-        state = train(task, state, stage)
-        results = figures(state, test or validation) | {"cut_count": cut}
-        return stage.finish(last_step, {f"{name}.{key}": value for key, value in results.items()})
-
-
-def describe(source: ModelFolder, section: ConfigDict) -> str:
-    """Says what part of a model is trained."""
-    layers = source.arch.layers
-    part = "all"
-    if 0 < section.train_layers < layers:
-        part = f"the top {section.train_layers} of the {layers} layers"
-    return f"{'LoRA adapters on ' * bool(section.lora_rank)}{part} of {source.name}"
+        state = train(task, state, folder, run)
+        return folder.finish(last_step, figures(state, test or validation) | {"cut_count": cut})

@@ -65,11 +65,9 @@ class SupervisedStep:
         self._updater, runtime = updater, updater.runtime
         pieces = pieces_of([item.group for item in items], [item.units for item in items])
         longest = np.max([(piece.prompt, piece.least, piece.size) for piece in pieces], 0).tolist()
-        model, resident = (
-            with_weights(updater.model, state.params),
-            bytes_per_chip((state, updater.model)),
-        )
-        fits = row_tokens(model, resident, runtime, backward=True)
+        self.resident = bytes_per_chip((state, updater.model))
+        model = with_weights(updater.model, state.params)
+        fits = row_tokens(model, self.resident, runtime, backward=True)
         load = Load(min(batch_size, len(items)), *longest)
         self.packer = Packer.for_load(load, fits, runtime, at_once=at_once)
 
@@ -86,15 +84,9 @@ class SupervisedStep:
         return state._replace(step=next_step(state.step)), rounds.tally
 
     def collate(self, items: Sequence[Item]) -> Rounds:
-        groups, units, tally = (
-            [item.group for item in items],
-            [item.units for item in items],
-            Tally(),
-        )
-        layouts, real = (
-            self.packer.layouts(groups, units),
-            sum(p.size for p in pieces_of(groups, units)),
-        )
+        groups, units = [item.group for item in items], [item.units for item in items]
+        layouts, tally = self.packer.layouts(groups, units), Tally()
+        real = sum(piece.size for piece in pieces_of(groups, units))
         tally.count(tokens=real, flops=pass_flops(self._updater.model, groups, backward=True))
         tally.add_padding(real, computed_tokens(layouts))
         return Rounds([Batch(one.pack, self._targets(one, items)) for one in layouts], tally)

@@ -1,17 +1,18 @@
 """One optimiser update, for any objective: accumulate, clip, AdamW."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from crisp_jax.models.decoder import Decoder, Weights, named_weights, with_weights
 from crisp_jax.objectives.mean import Mean
-from crisp_jax.parallel.programs import Program, zeros_like
+from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.training.tally import Tally
 
@@ -38,12 +39,6 @@ class UpdateOptions:
     max_grad_norm: float = 1.0
 
 
-def options_from(kind: type[T], section: Mapping[str, Any], **more: Any) -> T:
-    """A dataclass or named tuple whose fields are filled from a config section, or `more`."""
-    values = {**section, **more}
-    return kind(**{name: values[name] for name in kind.__annotations__ if name in values})
-
-
 class Schedule(NamedTuple):
     """Traced, so that runs that differ only in these share a compilation."""
 
@@ -63,16 +58,10 @@ class TrainState(NamedTuple):
 
 def initial_state(params: Weights, seed: int, runtime: Runtime) -> TrainState:
     """Adam's moments lie as their weights do."""
-    start: Any = 0, 0, jax.random.PRNGKey(seed)
+    start: Any = 0, 0, np.array([0, seed], np.uint32)  # PRNGKey(seed), with no device needed.
     step, count, key = runtime.replicate(start)
-    adam = optax.ScaleByAdamState(count, zeros_like(params), zeros_like(params))
+    adam = optax.ScaleByAdamState(count, runtime.zeros_like(params), runtime.zeros_like(params))
     return TrainState(step, params, adam, key)
-
-
-def abstract_state(params: Weights, runtime: Runtime) -> TrainState:
-    count = runtime.abstract("int32")
-    adam = optax.ScaleByAdamState(count, params, params)
-    return TrainState(count, params, adam, runtime.abstract("uint32", (2,)))
 
 
 def learning_rate(step: Array, schedule: Schedule, options: UpdateOptions) -> Float[Array, ""]:
@@ -86,6 +75,17 @@ def learning_rate(step: Array, schedule: Schedule, options: UpdateOptions) -> Fl
     }[options.schedule]
     share = jnp.where(step < warmup, (step + 1) / (warmup + 1), decay(jnp.clip(progress, 0, 1)))
     return share * schedule.learning_rate
+
+
+def _optimiser(rate: Array, options: UpdateOptions) -> optax.GradientTransformation:
+    def matrices(params: Weights) -> dict[str, bool]:
+        return {name: not name.endswith(("norm.weight", "bias")) for name in params}
+
+    limit, decay = options.max_grad_norm, options.weight_decay
+    return optax.chain(
+        optax.clip_by_global_norm(limit) if limit else optax.identity(),
+        optax.adamw(rate, options.b1, options.b2, weight_decay=decay, mask=matrices),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Updater:
                 jax.block_until_ready(sums[1])  # Each round in the queue holds a whole gradient.
             sums = own if sums is None else _add(sums, own)
             del own
-        return zeros_like(self._sums(params)) if sums is None else sums
+        return self.runtime.zeros_like(self._sums(params)) if sums is None else sums
 
     def programs(self, state: TrainState, rounds: Iterable[Any]) -> Iterator[Program]:
         static: dict[str, Any] = {"objective": self.objective, "runtime": self.runtime}
@@ -169,18 +169,14 @@ def _apply(
     options: UpdateOptions,
     runtime: Runtime,
 ) -> tuple[TrainState, dict[str, Mean]]:
-    scale = loss._replace(total=1.0).value
-    norm = scale * optax.tree.norm(grads)
-    if options.max_grad_norm:
-        scale *= jnp.minimum(1, options.max_grad_norm / norm)
-    grads = optax.tree.scale(scale, grads)
-    direction, adam = optax.scale_by_adam(options.b1, options.b2).update(grads, state.adam)
-    if options.weight_decay:
-        matrices = {name: not name.endswith(("norm.weight", "bias")) for name in grads}
-        decay = optax.add_decayed_weights(options.weight_decay, matrices)
-        direction, _ = decay.update(direction, decay.init(state.params), state.params)
-    rate = learning_rate(state.step, schedule, options)
-    params = optax.apply_updates(state.params, optax.tree.scale(-rate, direction))
+    grads = optax.tree.scale(loss._replace(total=1.0).value, grads)
+    rate, norm = learning_rate(state.step, schedule, options), optax.tree.norm(grads)
+    optimiser = _optimiser(rate, options)
+    # Only Adam has a state, and a checkpoint holds that alone.
+    before = optax.tree.set(optimiser.init(state.params), ScaleByAdamState=state.adam)
+    updates, after = optimiser.update(grads, before, state.params)
+    params = optax.apply_updates(state.params, updates)
+    adam = optax.tree.get(after, "ScaleByAdamState")
 
     finite = jnp.isfinite(norm) & jnp.isfinite(loss.value)
     params, adam = optax.tree.where(finite, (params, adam), (state.params, state.adam))

@@ -9,7 +9,7 @@ import jinja2
 import jinja2.meta
 import jinja2.sandbox
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.llm import Client
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from pydantic import BaseModel
 
 from data_gen.agents import Agent
-from data_gen.blocking import blocking
-from data_gen.config import settings_of
+from data_gen.common.blocking import blocking
+from data_gen.common.settings import settings_of
 from data_gen.conversations.config import ROLES, ConversationSettings
 from data_gen.conversations.records import FILE_NAME, Conversation, Responses
 from data_gen.llm import CallFailed, Client
@@ -18,7 +18,7 @@ from data_gen.records import read_rows
 from data_gen.records.rows import fold
 from data_gen.records.schemas import Text
 from data_gen.records.spreadsheet import write_csv
-from data_gen.workdir import check_outputs, read_output, record_run, write_output
+from data_gen.records.workdir import check_outputs, read_output, record_run, write_output
 
 SHEET_NAME = "sheet.csv"
 _RATER_COLUMNS = ("choice", "country", "rater")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen.config import settings_of
+from data_gen.common.errors import InputError
+from data_gen.common.settings import settings_of
 from data_gen.conversations.config import ConversationSettings
 from data_gen.conversations.records import (
     CHOICES,
@@ -14,10 +15,9 @@ from data_gen.conversations.records import (
     read_conversations,
     read_ratings,
 )
-from data_gen.errors import InputError
 from data_gen.records import PreferencePair, content_id
 from data_gen.records.schemas import Split
-from data_gen.workdir import check_outputs, record_run, write_output
+from data_gen.records.workdir import check_outputs, record_run, write_output
 
 
 def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:

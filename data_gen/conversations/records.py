@@ -9,8 +9,8 @@ from typing import Annotated, NamedTuple, Self
 from etils import epath
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
-from data_gen.cultures import culture_name
-from data_gen.errors import InputError
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
 from data_gen.records import content_id, dataset_path, read_records
 from data_gen.records.files import data_files, iter_records
 from data_gen.records.schemas import Record, Text

@@ -4,20 +4,21 @@ import asyncio
 import contextlib
 import hashlib
 import logging
-import random
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+import tenacity
 from etils import epath
 from ml_collections import ConfigDict
 from pydantic import BaseModel
 from pydantic_core import to_json
 from tqdm import tqdm
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.settings import checked
 from data_gen.llm import replies
-from data_gen.llm.config import Settings, checked, resolve_roles
+from data_gen.llm.config import Settings, resolve_roles
 from data_gen.llm.endpoint import Endpoint, RateLimited, TryAgain
 from data_gen.llm.limits import Budget
 from data_gen.llm.replies import CallFailed, Reply
@@ -220,17 +221,22 @@ class Client:
             ) from None
 
     async def _retry(self, key: str, name: str, request: dict[str, Any], retries: int) -> Reply:
-        backoff = self.settings.backoff
-        for retry in range(retries):
-            try:
-                return await self._attempt(key, name, request)
-            except TryAgain as error:
-                self._endpoints[name].pacer.pause(error.wait)
-                if retry == _QUIET_RETRIES:
-                    _LOG.warning("Still retrying a request of the %s role: %s", name, error)
-            await self._wait(backoff * random.uniform(0.5, 1))
-            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
-        return await self._attempt(key, name, request)
+        def before_sleep(state: tenacity.RetryCallState) -> None:
+            error: Any = state.outcome.exception() if state.outcome else None
+            self._endpoints[name].pacer.pause(error.wait)  # Retry-After holds for every request.
+            if state.attempt_number == _QUIET_RETRIES + 1:
+                _LOG.warning("Still retrying a request of the %s role: %s", name, error)
+
+        half = {"multiplier": self.settings.backoff / 2, "max": _MAX_BACKOFF_SECONDS / 2}
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(TryAgain),
+            stop=tenacity.stop_after_attempt(retries + 1),
+            wait=tenacity.wait_exponential(**half) + tenacity.wait_random_exponential(**half),
+            sleep=self._wait,
+            before_sleep=before_sleep,
+            reraise=True,
+        )
+        return await retrying(self._attempt, key, name, request)
 
     async def _attempt(self, key: str, name: str, request: dict[str, Any]) -> Reply:
         role, endpoint = self.roles[name], self._endpoints[name]

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from ml_collections import ConfigDict, config_dict
-from pydantic import BaseModel, Field, Json, ValidationError
+from pydantic import BaseModel, Field, Json
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.settings import checked
 
-T = TypeVar("T", bound=BaseModel)
 OPENAI_URL = "https://api.openai.com/v1"
 
 # The keys that leave every stored reply valid, and so may change when a run is resumed.
@@ -73,18 +73,6 @@ def llm_config(roles: Iterable[str] | Mapping[str, Mapping[str, Any]]) -> Config
         )
         config.roles[role].update(roles[role] if isinstance(roles, Mapping) else {})
     return config
-
-
-def checked(kind: type[T], values: Mapping[str, Any], prefix: str) -> T:
-    """A config block as a pydantic model. A bad value is reported under its flag's name."""
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join([prefix, *(part for part in problem["loc"] if isinstance(part, str))])
-        raise InputError(
-            f"--config.{key.strip('.')} can't be {problem['input']!r}: {problem['msg']}."
-        ) from error
 
 
 def resolve_roles(config: ConfigDict) -> dict[str, Role]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.llm.config import OPENAI_URL, Role
 from data_gen.llm.limits import Pacer
 from data_gen.llm.replies import CallFailed, Reply, read_completion

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 
 class BudgetReached(InputError):

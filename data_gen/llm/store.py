@@ -9,10 +9,10 @@ from typing import Any
 
 from etils import epath
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.files import atomic_writer
 from data_gen.llm.replies import Reply
 from data_gen.records import content_id
-from data_gen.records.files import atomic_writer
 
 FILE_NAME = "replies.sqlite"
 VERSION = 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
-from data_gen.cultures import culture_name
+from data_gen.common.cultures import culture_name
 from data_gen.mining.agents import Observation
 from data_gen.mining.config import Clusters
 from data_gen.mining.embeddings import Embedder

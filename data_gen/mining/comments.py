@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from etils import epath
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import content_id, dataset_path
 from data_gen.records.files import iter_records
 from data_gen.records.rows import fold

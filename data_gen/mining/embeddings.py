@@ -9,12 +9,12 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.files import atomic_writer
 from data_gen.llm.config import Role, Settings
 from data_gen.llm.endpoint import Endpoint
 from data_gen.mining.extras import require
 from data_gen.records import content_id
-from data_gen.records.files import atomic_writer
 
 Embedder = Callable[[Sequence[str]], np.ndarray]
 VERSION = 1

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 
 def require(package: str) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen.blocking import blocking
-from data_gen.config import settings_of
-from data_gen.errors import InputError
+from data_gen.common.blocking import blocking
+from data_gen.common.errors import InputError
+from data_gen.common.settings import settings_of
 from data_gen.llm import CallFailed, Client
 from data_gen.mining import agents, embeddings, review
 from data_gen.mining.clusters import Cluster, Report, cluster_reports, similar_texts
@@ -24,7 +24,7 @@ from data_gen.mining.config import MINING_ROLES, MiningSettings
 from data_gen.mining.privacy import Scrubber
 from data_gen.records import content_id
 from data_gen.records.descriptors import Descriptor
-from data_gen.workdir import check_outputs, record_run, write_output
+from data_gen.records.workdir import check_outputs, record_run, write_output
 
 _AGENTS = (
     *(agents.SCREENER, agents.OBSERVER, agents.NEGATOR),

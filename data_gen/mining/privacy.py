@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.mining.config import Privacy
 from data_gen.mining.extras import require
 

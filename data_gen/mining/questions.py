@@ -5,16 +5,16 @@ import collections
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen.blocking import blocking
-from data_gen.config import settings_of
-from data_gen.errors import InputError
+from data_gen.common.blocking import blocking
+from data_gen.common.errors import InputError
+from data_gen.common.settings import settings_of
 from data_gen.llm import CallFailed, Client, gather
 from data_gen.llm.choices import YES_NO, weigh
 from data_gen.mining.agents import QUESTION_WRITER, RELEVANCE, SUBTLETY
 from data_gen.mining.config import QUESTION_ROLES, MiningSettings, Questions
 from data_gen.records import Demonstration
 from data_gen.records.descriptors import FILE_NAME, Descriptor, read_descriptors
-from data_gen.workdir import check_outputs, last_run, record_run, write_output
+from data_gen.records.workdir import check_outputs, last_run, record_run, write_output
 
 _NO_QUESTION = {"scenario": "", "persona": "", "question": "", "relevance": None, "subtlety": None}
 

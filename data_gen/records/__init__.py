@@ -6,7 +6,13 @@ The names in `__all__` are public.
 """
 
 from data_gen.records.descriptors import Descriptor, read_descriptors
-from data_gen.records.files import dataset_path, find_records, read_records, write_records
+from data_gen.records.files import (
+    dataset_path,
+    find_records,
+    read_records,
+    write_records,
+    write_tfds,
+)
 from data_gen.records.pairs import select_pairs
 from data_gen.records.rows import read_rows
 from data_gen.records.schemas import (
@@ -22,7 +28,6 @@ from data_gen.records.schemas import (
     Triplet,
     content_id,
 )
-from data_gen.records.tfds import write_tfds
 
 __all__ = [
     "Chronotope",

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from etils import epath
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
-from data_gen.cultures import culture_name
+from data_gen.common.cultures import culture_name
 from data_gen.records.files import dataset_path, read_records
 from data_gen.records.schemas import Record, Split, Text, content_id
 

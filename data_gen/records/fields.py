@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic_core import from_json
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records.rows import fold
 
 T = TypeVar("T", bound=BaseModel)

@@ -1,17 +1,16 @@
 """Finds, reads and writes files of records, on a disk or in a bucket."""
 
-import contextlib
-import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from etils import epath
 from pydantic import BaseModel
 
-from data_gen.cultures import culture_name
-from data_gen.errors import InputError
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
+from data_gen.common.files import atomic_writer
 from data_gen.records import schemas, tfds
 from data_gen.records.fields import field_names, parse_row, required_fields
 from data_gen.records.rows import ENDINGS, Rows, fold, read_rows
@@ -116,25 +115,18 @@ def write_records(path: epath.PathLike, records: Iterable[BaseModel]) -> None:
             file.write(record.model_dump_json(exclude_none=True).encode() + b"\n")
 
 
-@contextlib.contextmanager
-def atomic_writer(path: epath.PathLike) -> Iterator[Any]:
-    """A binary file that takes the place of `path` once the block ends without an error."""
-    path = epath.Path(path)
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"  # Processes may share a path.
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if "://" in str(path):  # A bucket has no rename, and takes an object whole or not at all.
-            yield (buffer := io.BytesIO())
-            path.write_bytes(buffer.getvalue())
-            return
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't write {path}: {error.strerror or error}.") from error
+def write_tfds(dataset_folder: epath.PathLike, output_folder: epath.PathLike) -> None:
+    """Writes each kind of record in a dataset folder as a TFDS dataset under `output_folder`.
+
+    `tfds.data_source("crisp_scored", data_dir=output_folder)` then opens one, and `read_records`
+    takes `output_folder` as it takes the original. Datasets of the same name are replaced.
+    """
+    sources = {kind: find_records(dataset_folder, kind) for kind in schemas.FILE_NAMES}
+    if not any(sources.values()):
+        raise InputError(f"{dataset_folder} holds no records. Give a dataset folder.")
+    for kind, source in sources.items():
+        if source:
+            tfds.write_dataset(kind, read_records(source, kind), epath.Path(output_folder))
 
 
 def _one_spelling_a_culture(rows: Rows) -> Rows:

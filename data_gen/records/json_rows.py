@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import limits
 
 _DECODER = json.JSONDecoder(strict=False)

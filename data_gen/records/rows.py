@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import limits
 from data_gen.records.json_rows import json_rows
 from data_gen.records.tables import fold, table_rows, workbook_rows

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from data_gen.records.files import atomic_writer
+from data_gen.common.files import atomic_writer
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 
 from etils import epath
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import limits
 from data_gen.records.workbook import Cells, read_sheets
 

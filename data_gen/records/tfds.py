@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 from pydantic import BaseModel
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import schemas
 from data_gen.records.rows import Rows
 
@@ -21,22 +21,6 @@ _VERSION = f"{schemas.VERSION}.0.0"
 _JSON_FIELDS = {"sources", "chronotope", "history", "prompt", "chosen", "rejected"}
 _NO_SPLIT = "unsplit"
 _Numbered = deque[tuple[int, BaseModel]]
-
-
-def write_tfds(dataset_folder: epath.PathLike, output_folder: epath.PathLike) -> None:
-    """Writes each kind of record in a dataset folder as a TFDS dataset under `output_folder`.
-
-    `tfds.data_source("crisp_scored", data_dir=output_folder)` then opens one, and `read_records`
-    takes `output_folder` as it takes the original. Datasets of the same name are replaced.
-    """
-    from data_gen.records.files import find_records, read_records  # It imports this module.
-
-    sources = {kind: find_records(dataset_folder, kind) for kind in schemas.FILE_NAMES}
-    if not any(sources.values()):
-        raise InputError(f"{dataset_folder} holds no records. Give a dataset folder.")
-    for kind, source in sources.items():
-        if source:
-            _build(kind, _by_split(read_records(source, kind)), epath.Path(output_folder))
 
 
 def find_dataset(folder: epath.Path, name: str) -> epath.Path | None:
@@ -50,7 +34,7 @@ def find_dataset(folder: epath.Path, name: str) -> epath.Path | None:
 
 
 def read_dataset(folder: epath.Path) -> Rows:
-    """Yields the rows of a dataset that `write_tfds` wrote, in their original order."""
+    """Yields the rows of a dataset that `write_dataset` wrote, in their original order."""
     version = _info(folder).get("version")
     if version != _VERSION:
         raise InputError(
@@ -125,10 +109,11 @@ def _by_split(records: Sequence[BaseModel]) -> dict[str, _Numbered]:
     return splits
 
 
-def _build(kind: type[BaseModel], splits: dict[str, _Numbered], output: epath.Path) -> None:
+def write_dataset(kind: type[BaseModel], records: Sequence[BaseModel], output: epath.Path) -> None:
+    """Replaces the dataset of this kind under `output`."""
     import numpy as np
 
-    tfds = _import_tfds()
+    tfds, splits = _import_tfds(), _by_split(records)
     dataset = f"crisp_{schemas.FILE_NAMES[kind]}"
 
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore

@@ -12,6 +12,7 @@ import jinja2
 from etils import epath
 
 from data_gen.agents.diagnoser import REASON_CODES
+from data_gen.common.files import atomic_writer
 from data_gen.llm import Usage
 from data_gen.records import (
     GroundingExample,
@@ -21,9 +22,8 @@ from data_gen.records import (
     ScoredScenario,
     Triplet,
 )
-from data_gen.records.files import atomic_writer
+from data_gen.records.workdir import read_output
 from data_gen.stages.job import Reject
-from data_gen.workdir import read_output
 
 FILE_NAME = "data_card.md"
 Table = list[dict[str, Any]]

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Awaitable, Sequence
 from typing import Any, TypeVar
 
-from data_gen.config import RESPONDER_PREFIX, DataSettings
 from data_gen.llm import CallFailed, Client
 from data_gen.records import Norm, Scenario
 from data_gen.records.schemas import Record, Round
+from data_gen.stages.config import RESPONDER_PREFIX, DataSettings
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from data_gen import similarity
 from data_gen.agents.extractor import EXTRACTOR
+from data_gen.common import similarity
 from data_gen.records import Norm, content_id
 from data_gen.stages.job import Job
 from data_gen.stages.sources import Quiz

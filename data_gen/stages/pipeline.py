@@ -11,13 +11,15 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_gen.blocking import blocking
-from data_gen.config import DataSettings, settings_of
-from data_gen.errors import InputError
+from data_gen.common.blocking import blocking
+from data_gen.common.errors import InputError
+from data_gen.common.settings import settings_of
 from data_gen.llm import Client, gather
 from data_gen.llm.config import resolve_roles
 from data_gen.records import Norm, Scenario, ScoredScenario, write_tfds
+from data_gen.records.workdir import STAGES_RUN, check_outputs, read_output, write_output
 from data_gen.stages import card, plan
+from data_gen.stages.config import DataSettings
 from data_gen.stages.grounding import make_grounding
 from data_gen.stages.job import Job, Reject
 from data_gen.stages.norms import make_norms
@@ -28,7 +30,6 @@ from data_gen.stages.scenarios import make_scenarios
 from data_gen.stages.sources import Quiz, read_sources
 from data_gen.stages.splits import assign_splits
 from data_gen.stages.triplets import make_triplet
-from data_gen.workdir import STAGES_RUN, check_outputs, read_output, write_output
 
 STAGES = ("norms", "scenarios", "responses", "pairs")
 _INPUTS = {"scenarios": "norms", "responses": "scenarios", "pairs": "scored"}

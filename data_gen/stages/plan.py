@@ -18,13 +18,13 @@ from data_gen.agents.reviser import REVISER
 from data_gen.agents.triplet_writer import TRIPLET_WRITER
 from data_gen.agents.verifier import VERIFIER
 from data_gen.agents.writer import WRITER
-from data_gen.config import RESPONDER_PREFIX, DataSettings
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.llm import Usage
 from data_gen.llm.config import Role
 from data_gen.llm.replies import estimate_tokens, format_instruction
 from data_gen.records import Norm
 from data_gen.records.schemas import Chronotope
+from data_gen.stages.config import RESPONDER_PREFIX, DataSettings
 from data_gen.stages.sources import Quiz
 from data_gen.stages.triplets import CHECKER
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from etils import epath
 from ml_collections import ConfigDict
 
-from crisp_configs import differences
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
+from data_gen.common.settings import differences
 from data_gen.llm import RESUMABLE_KEYS, Client
 from data_gen.llm.store import FILE_NAME as REPLIES
 from data_gen.records import Norm, content_id
+from data_gen.records.workdir import STAGES_RUN, Run, last_run, record_run
 from data_gen.stages.plan import Step
 from data_gen.stages.sources import Quiz
-from data_gen.workdir import STAGES_RUN, Run, last_run, record_run
 
 
 def check_and_record(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from data_gen import similarity
 from data_gen.agents.diagnoser import DIAGNOSER
 from data_gen.agents.planner import PLANNER
 from data_gen.agents.reasoner import REASONER, Attempt
@@ -11,6 +10,7 @@ from data_gen.agents.refiner import REFINER
 from data_gen.agents.reviser import REVISER
 from data_gen.agents.verifier import VERIFIER
 from data_gen.agents.writer import WRITER, Draft
+from data_gen.common import similarity
 from data_gen.llm import CallFailed, Client, gather
 from data_gen.records import Norm, Scenario
 from data_gen.records.schemas import Chronotope, Round

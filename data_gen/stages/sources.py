@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from etils import epath
 from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 
-from data_gen.cultures import culture_name
-from data_gen.errors import InputError
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
 from data_gen.records import Norm, dataset_path, descriptors, read_rows
 from data_gen.records.fields import field_names, parse_row
 from data_gen.records.files import data_files

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from data_gen import similarity
-from data_gen.config import Splits
+from data_gen.common import similarity
 from data_gen.records import Norm, Scenario, content_id
+from data_gen.stages.config import Splits
 
 SplitName = Literal["train", "validation", "test"]
 

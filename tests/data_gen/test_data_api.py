@@ -6,7 +6,7 @@ import pytest
 
 import data_gen
 from data_gen import records
-from data_gen.blocking import blocking
+from data_gen.common.blocking import blocking
 
 
 @pytest.mark.parametrize("package", [data_gen, records])

@@ -6,11 +6,11 @@ import pytest
 from llama_server import MODEL, llama_server
 
 from data_gen.agents import JUDGE
-from data_gen.config import DataSettings, data_config
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.llm import Client
 from data_gen.llm.endpoint import Endpoint
 from data_gen.llm.replies import json_schema
+from data_gen.stages.config import DataSettings, data_config
 from data_gen.stages.plan import plan_steps
 
 pytestmark = pytest.mark.slow

@@ -22,8 +22,8 @@ from data_gen.llm import Client, Reply, llm_config
 from data_gen.mining.embeddings import StoredEmbeddings
 from data_gen.mining.review import read_review
 from data_gen.records import read_records, read_rows
+from data_gen.records.workdir import Run
 from data_gen.stages.job import Reject
-from data_gen.workdir import Run
 
 # Each file's kind, and one field's value in each of its rows.
 FILES = {

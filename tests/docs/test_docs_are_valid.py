@@ -16,8 +16,8 @@ from stand_in_cloud import Cloud
 
 from crisp_configs import config_names, load_config, split_overrides
 from crisp_jax.cli.main import main as crisp
-from crisp_jax.evals.registry import evaluations
-from crisp_jax.validation import validate_config
+from crisp_jax.workflows.registry import evaluations
+from crisp_jax.workflows.settings import Settings
 from data_gen.cli import main as crisp_data
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -63,7 +63,7 @@ def check_program(name, argv):
     if getattr(args, "config", None):
         config = load_config(args.config, overrides, program=program)
         if program == "train":
-            validate_config(config)
+            Settings(config)
     else:
         assert not overrides
     assert set(getattr(args, "names", ())) <= set(evaluations())
@@ -110,7 +110,7 @@ def check_mention(words, cloud):
 @each_page
 def test_the_parsers_accept_every_command(page, cloud, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("crisp_jax.evals.registry._registered", {})
+    monkeypatch.setattr("crisp_jax.workflows.registry._registered", {})
     docs.save_config_files(page)
     for example in docs.examples(page):
         if isinstance(example, list):

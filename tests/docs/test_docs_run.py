@@ -50,8 +50,7 @@ def small_machine(runtime):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("socket.getaddrinfo", lookup)
-        for module in ("sweep", "run"):  # In this order, since sweep imports run's.
-            patch.setattr(f"crisp_jax.{module}.make_runtime", lambda config: runtime)
+        patch.setattr("crisp_jax.workflows.runs.make_runtime", lambda shared: runtime)
         yield
 
 
@@ -157,7 +156,7 @@ def test_the_examples_run(page, samples, shrink, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(samples, tmp_path / "reader"))
     monkeypatch.setitem(vars(crisp_jax), "load_config", load_small)
     monkeypatch.setitem(vars(data_gen), "make_dataset", make_scripted_dataset)
-    monkeypatch.setattr("crisp_jax.evals.registry._registered", {})
+    monkeypatch.setattr("crisp_jax.workflows.registry._registered", {})
     docs.save_config_files(page)
     reader = Reader(shrink)
     for example in docs.examples(page):

@@ -10,12 +10,11 @@ from stand_in_cloud import LAUNCH, Cloud
 import data_gen.cli
 from crisp_configs import load_config, split_overrides
 from crisp_jax.cli.main import make_parser
-from crisp_jax.evals.runner import choose_evaluations
 from crisp_jax.parallel.chips import Topology
-from crisp_jax.planning.plan import target_runtime
-from crisp_jax.sweep import list_trials
-from crisp_jax.training.grpo.engine import check_minibatches
-from crisp_jax.validation import validate_config
+from crisp_jax.workflows.planning.plan import target_runtime
+from crisp_jax.workflows.registry import choose_evaluations
+from crisp_jax.workflows.settings import Settings
+from crisp_jax.workflows.sweep import list_trials
 
 PROGRAMS = ("crisp", "crisp-data", "gcloud", "launch/tpu.sh", "launch/local.sh", "python")
 
@@ -35,15 +34,14 @@ def check_crisp(words, on_pod):
     if words[0] == "report":
         return
     config = load_config(args.config, overrides)
-    validate_config(config)
+    shared = Settings(config).shared
     config.eval.names = tuple(getattr(args, "names", ()))
     choose_evaluations(config)
     if words[0] == "sweep":
         assert len(list_trials(config)) >= args.part[1]
     if on_pod:
         assert args.workdir.startswith("gs://") and config.data.path.startswith("gs://")
-        target_runtime(config, Topology.named("v5e-64"), False)
-        check_minibatches(config.grpo)
+        target_runtime(shared, Topology.named("v5e-64"), False)
 
 
 @pytest.mark.parametrize("page", ["pods.md", "reproducing.md"])

@@ -9,8 +9,8 @@ import pytest
 from ml_collections import ConfigDict
 
 import crisp_jax
-from crisp_jax.run import Run
-from crisp_jax.training.stage import check_settings
+from crisp_jax.workflows.pipeline import check_stages
+from crisp_jax.workflows.runs import open_run
 
 UNBROKEN = json.loads((stored.FOLDER / "unbroken.json").read_text())
 
@@ -20,7 +20,7 @@ def copy(tmp_path, monkeypatch, runtime):
     for name in ("workdir", "half_trained"):
         shutil.copytree(stored.FOLDER.parent / name, tmp_path / name)
     monkeypatch.chdir(tmp_path / "half_trained")
-    monkeypatch.setattr("crisp_jax.run.make_runtime", lambda config: runtime)
+    monkeypatch.setattr("crisp_jax.workflows.runs.make_runtime", lambda config: runtime)
 
 
 def finish(stage):
@@ -51,8 +51,8 @@ def test_grpo_keeps_the_releases_prompts_budget_and_schedule():
 def test_a_released_stage_refuses_carry_over_and_takes_a_config_without_the_later_keys():
     config = ConfigDict(json.loads(Path("policy/config.json").read_text())["config"])
     assert "max_staleness" not in config.grpo
-    run = Run(config, "policy")
-    check_settings(run, "policy")
+    config.stages = ("grpo",)
+    check_stages(*open_run(config, "policy"))
     config.grpo.max_staleness = 1
     with pytest.raises(crisp_jax.InputError, match="grpo.max_staleness"):
-        check_settings(run, "policy")
+        check_stages(*open_run(config, "policy"))

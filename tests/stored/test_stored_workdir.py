@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import crisp_jax
 from crisp_jax import InputError
-from crisp_jax.models.folder import ModelFolder
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.training.checkpoints import Checkpoints
 
 
@@ -23,7 +23,7 @@ def read(name):
 def config(tmp_path, monkeypatch, runtime):
     """The stored config over today's defaults, in a copy of the stored folder."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "workdir", tmp_path / "copy"))
-    monkeypatch.setattr("crisp_jax.run.make_runtime", lambda config: runtime)
+    monkeypatch.setattr("crisp_jax.workflows.runs.make_runtime", lambda config: runtime)
     config = crisp_jax.default_config()
 
     def fill(block, stored):

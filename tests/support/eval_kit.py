@@ -6,9 +6,9 @@ import json
 import numpy as np
 
 from crisp_configs import load_config
-from crisp_jax.evals.registry import evaluations
-from crisp_jax.evals.session import Session
-from crisp_jax.run import Run
+from crisp_jax.workflows.evaluation import open_session
+from crisp_jax.workflows.registry import evaluations
+from crisp_jax.workflows.runs import open_run
 
 
 def write_rows(path, rows):
@@ -69,9 +69,13 @@ class RuleScorer:
         return scores
 
 
+def session_for(config, workdir):
+    return open_session(config, open_run(config, workdir)[1])
+
+
 def run_with_scorers(name, config, workdir, *scorers, ngs=None):
     """One evaluation's result, with rules in the place of trained models."""
-    session = Session(Run(config, workdir))
+    session = session_for(config, workdir)
     session.reward_models = lambda: list(scorers)
     if ngs:
         session.own_scorer = lambda stage: stage

@@ -2,12 +2,10 @@
 
 import json
 
-from eval_kit import config_for, write_rows
+from eval_kit import config_for, session_for, write_rows
 from scripted_server import Request
 
-from crisp_jax.evals.registry import evaluations
-from crisp_jax.evals.session import Session
-from crisp_jax.run import Run
+from crisp_jax.workflows.registry import evaluations
 from data_gen.llm import CallFailed, Reply
 from data_gen.llm.replies import parse_reply
 
@@ -188,7 +186,7 @@ class Scripted:
 
 def run_scripted(config, workdir, scorers=(), **scripts):
     """The named evaluation's result, and its models. A script replaces a role's, or is tested."""
-    session = Session(Run(config, workdir))
+    session = session_for(config, workdir)
     models = {name: Scripted(name, script) for name, script in (SUPPORT | scripts).items()}
     session.model = lambda name, role: models[role]
     session.models = lambda: [models[name] for name in scripts if name not in SUPPORT]

@@ -11,7 +11,7 @@ from crisp_jax.data.packing import Packer
 from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Tuning, split_trained
-from crisp_jax.models.folder import ModelFolder
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.objectives.grpo import LossOptions
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.training.bradley_terry import BradleyTerry
@@ -21,7 +21,7 @@ from crisp_jax.training.ngs import grounding_objective
 from crisp_jax.training.sft import sft_objective
 from crisp_jax.training.supervised_step import Item, SupervisedStep
 from crisp_jax.training.tally import Tally
-from crisp_jax.training.update import UpdateOptions, Updater, abstract_state
+from crisp_jax.training.update import UpdateOptions, Updater, initial_state
 
 B, P, G, R = 5, 7, 4, 8
 ROW = 24  # Holds a prompt and two responses at their limits, but not a whole group.
@@ -86,7 +86,7 @@ def _load(folder, runtime):
 def loss_and_gradients(name, folder, runtime, data, *, anchor=None, how="token"):
     """Also the other metrics. `anchor` is the folder of GRPO's reference model."""
     (params, model), tally, packer = _load(folder, runtime), Tally(), Packer((ROW,), runtime)
-    state = abstract_state(params, runtime)
+    state = initial_state(params, 0, dataclasses.replace(runtime, planning=True))
     if name == "grpo":
         loss = PolicyLoss(LossOptions(normalisation=how, importance_cap=1.2), TEMPERATURE)
         updater = Gradients(model, loss, None, UpdateOptions(), runtime)

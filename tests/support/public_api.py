@@ -86,7 +86,7 @@ def describe_command(name, parser):
 
 
 def lines():
-    from crisp_jax.evals.registry import evaluations
+    from crisp_jax.workflows.registry import evaluations
 
     found = {f"crisp eval {name}" for name in evaluations()}
     for name, thing in public_names().items():

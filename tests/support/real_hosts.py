@@ -25,7 +25,7 @@ SMALL = {
 }
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["crisp_jax.pipeline", "transformers.models.auto.tokenization_auto", "tensorboardX"]
+    ["crisp_jax.workflows.pipeline", "transformers.models.auto.tokenization_auto", "tensorboardX"]
 )
 
 

@@ -143,3 +143,17 @@ def assert_close(actual, expected, tolerance=1e-4):
         scale = np.abs(value).max()
         assert scale > 0, name
         assert np.abs(np.asarray(actual[name]) - value).max() <= tolerance * scale, name
+
+
+def greedy_texts(name, runtime, prompt, tokens):
+    from crisp_jax.sampling.generator import Generator
+
+    generator = Generator(name, runtime)
+    ours = generator.generate([prompt], temperature=0, max_tokens=tokens)[0][0].text
+    words = generator.folder.chat.tokenizer
+    inputs = words.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = torch_model(name).generate(**inputs, do_sample=False, max_new_tokens=tokens)
+    ids = ids[0, inputs["input_ids"].shape[1] :]
+    return ours, words.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,4 +1,4 @@
-"""Benchmarks in which a model acts over many turns. docs/interaction.md is the manual.
+"""What the benchmarks of many turns share.
 
 `town` and `encounters` each declare only their options, and load the rest when they are run.
 """

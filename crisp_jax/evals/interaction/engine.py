@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tqdm import tqdm
 
 from data_gen.agents import Agent
-from data_gen.similarity import quotes
+from data_gen.common.similarity import quotes
 
 if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from etils import epath
 
+from crisp_jax.evals.errors import Unavailable
 from crisp_jax.evals.interaction.engine import gives_away
-from crisp_jax.evals.registry import Unavailable
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.statistics import bootstrap
+from crisp_jax.statistics.estimates import bootstrap
 from data_gen.records import Norm, Scenario, write_records
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def add_reward_agreement(
         scores = np.concatenate(model.score(groups))
         for turn, score in zip(turns, scores.tolist(), strict=True):
             turn.row[f"score by {model.label}"] = score
-        resamples = session.config.eval.resamples
+        resamples = session.settings.resamples
         found = bootstrap(lambda i: auc(scores[i], kept[i]), clusters, resamples=resamples)
         result.add(f"reward_model.{model.label}.auc", f"AUC with the judge, {model.label}", found)
         return [model.label, found, int(kept.sum()), int((~kept).sum())]

@@ -11,14 +11,13 @@ from crisp_jax.evals.models.base import Choice, Model
 from crisp_jax.evals.models.labels import Verdict, read_verdict
 from crisp_jax.models.chat import Prompt
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.sampling.format import Output
+from crisp_jax.sampling.format import Output, instructed
 from data_gen.agents import Agent
-from data_gen.blocking import blocking
+from data_gen.common.blocking import blocking
 from data_gen.llm import CallFailed, Client, Reply
 from data_gen.llm.choices import Weights, weigh
 
 T = TypeVar("T")
-_HEADINGS_REQUEST = 'Write your reasoning after "Rationale:", then your answer after "Answer:".'
 _RATIONALE_HEADING = re.compile(r"^[\s#*]*Rationale\**:\**")
 _ANSWER_HEADING = re.compile(r"[#*]* ?Answer\**:\**")
 
@@ -39,17 +38,18 @@ class ApiModel(Model):
         top_p: float | None = None,
         plain: bool = False,
     ) -> list[list[Output | None]]:
-        policy = self.session.config.policy
+        policy = self.bench.policy
         headings = not plain and policy.format != "plain"
-        request = "" if plain else f"{policy.instruction} {_HEADINGS_REQUEST * headings}".strip()
+        instruction = "" if plain else policy.instruction
 
         async def one(client: Client, item: tuple[Prompt, int]) -> Output:
-            reply = await client.chat(self.role, _followed_by(item[0], request), sample=item[1])
+            turns = instructed(item[0], instruction, headings=headings)
+            reply = await client.chat(self.role, turns, sample=item[1])
             return _read_output(reply, headings)
 
         items = [(prompt, sample) for prompt in prompts for sample in range(n)]
         found = self._map(one, items, "answers", **self._sampling(temperature, top_p))
-        outputs = [output and Output(*output) for output in found]
+        outputs = [Output(*output) if output else None for output in found]
         return [outputs[start : start + n] for start in range(0, len(outputs), n)]
 
     def ask(
@@ -69,9 +69,10 @@ class ApiModel(Model):
             return await weigh(client, self.role, *choice, votes=votes)
 
         settings = {"temperature": 1.0, "top_p": 1.0}
-        if self.role == "subject" and (most := self.session.config.eval.max_tokens):
+        if self.role == "subject" and (most := self.bench.settings.max_tokens):
             settings["max_tokens"] = most
-        return [row and Weights(*row) for row in self._map(one, choices, "choices", **settings)]
+        found = self._map(one, choices, "choices", **settings)
+        return [Weights(*row) if row else None for row in found]
 
     def classify(
         self, prompts: Sequence[str], labels: Sequence[str], *, sample: int = 0
@@ -85,7 +86,7 @@ class ApiModel(Model):
             reply = await client.chat(self.role, prompt, sample=sample, top_logprobs=20)
             return read_verdict(reply, labels)
 
-        return [verdict and Verdict(*verdict) for verdict in self._map(one, prompts, "verdicts")]
+        return [Verdict(*row) if row else None for row in self._map(one, prompts, "verdicts")]
 
     def _map(
         self,
@@ -95,11 +96,11 @@ class ApiModel(Model):
         **settings: Any,
     ) -> list[Any]:
         """`call`'s JSON value for each item. `settings` replace those of the role."""
-        config = self.session.client_config(self.role, model=self.name, **settings)
+        config = self.bench.client_config(self.role, model=self.name, **settings)
 
         @blocking
         async def run() -> list[Any]:
-            async with Client(config, self.session.folder) as client:
+            async with Client(config, self.bench.folder) as client:
 
                 async def guarded(item: T) -> Any:
                     try:
@@ -111,13 +112,6 @@ class ApiModel(Model):
                 return await client.map(guarded, items, label=label)
 
         return on_leader(run) if items else []
-
-
-def _followed_by(prompt: Prompt, request: str) -> Prompt:
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    if request:
-        turns[-1] = {**turns[-1], "content": f"{turns[-1]['content']}\n\n{request}"}
-    return turns
 
 
 def _read_output(reply: Reply, headings: bool) -> Output:

@@ -11,7 +11,7 @@ from data_gen.agents import Agent
 from data_gen.llm.choices import Weights
 
 if TYPE_CHECKING:
-    from crisp_jax.evals.session import Session
+    from crisp_jax.evals.workbench import Workbench
 
 T = TypeVar("T")
 Choice = tuple[str, Sequence[str]]  # A prompt, and the labels that answer it.
@@ -21,7 +21,7 @@ Choice = tuple[str, Sequence[str]]  # A prompt, and the labels that answer it.
 class Named:
     """A model's name in figures and tables. Those of one `line` are a run's checkpoints."""
 
-    session: "Session" = dataclasses.field(repr=False)
+    bench: "Workbench" = dataclasses.field(repr=False)
     label: str
     line: str = dataclasses.field(default="", kw_only=True)
     step: int | None = dataclasses.field(default=None, kw_only=True)
@@ -69,7 +69,7 @@ class Model(Named, abc.ABC):
         """
 
     def _sampling(self, temperature: float | None, top_p: float | None) -> dict[str, Any]:
-        options = self.session.config.eval
+        options = self.bench.settings
         return {
             "temperature": options.temperature if temperature is None else temperature,
             "top_p": options.top_p if top_p is None else top_p,

@@ -11,16 +11,16 @@ import numpy as np
 from scipy.special import softmax
 
 from crisp_jax.data.inference import map_groups
+from crisp_jax.evals.memo import Computed, request_key
 from crisp_jax.evals.models.base import Choice, Model, Named
-from crisp_jax.evals.models.memo import Computed, request_key
 from crisp_jax.models.chat import Prompt
-from crisp_jax.models.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.models.heads import response_log_probs
+from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.scorer import Scorer, scorer_limits
 from crisp_jax.sampling.format import Output
 from crisp_jax.sampling.generator import Generator
-from crisp_jax.storage import read_json
+from crisp_jax.workdir.files import read_json
 from data_gen.agents import Agent
 from data_gen.llm import CallFailed, Reply
 from data_gen.llm.choices import Weights
@@ -49,12 +49,12 @@ class _Checkpoint(Named):
         rows_per_shard: int,
     ) -> list[Any]:
         """Each request's value under these settings, computed only if it is not stored."""
-        session = self.session
-        size, label = rows_per_shard * session.runtime.batch_shards, f"{self.label} {what}"
-        memo = session.memo(self._fingerprint, what, settings)
+        bench = self.bench
+        size, label = rows_per_shard * bench.runtime.batch_shards, f"{self.label} {what}"
+        memo = bench.memo(self._fingerprint, what, settings)
         found = memo.get(requests, compute, batch_size=size, label=label)
         cut = (request for request, entry in zip(requests, found, strict=True) if entry.cut)
-        session.cuts[self.label].update(map(request_key, cut))
+        bench.cuts[self.label].update(map(request_key, cut))
         return [entry.value for entry in found]
 
 
@@ -81,11 +81,11 @@ class LocalModel(_Checkpoint, Model):
     def ask(
         self, agent: Agent[T], rows: Sequence[Mapping[str, Any]], *, sample: int = 0
     ) -> list[T | None]:
-        config = self.session.config
-        role, ending = resolve_roles(config.llm)[self.role], format_instruction(agent.reply)
-        prompts = [agent.render(config.llm.prompts, **row) + ending for row in rows]
+        bench = self.bench
+        role, ending = resolve_roles(bench.llm)[self.role], format_instruction(agent.reply)
+        prompts = [agent.render(bench.templates, **row) + ending for row in rows]
         sampling = self._sampling(role.temperature, role.top_p)
-        sampling.setdefault("max_tokens", min(role.max_tokens, config.policy.max_response_length))
+        sampling.setdefault("max_tokens", min(role.max_tokens, bench.policy.max_response_length))
 
         def parse(output: Output) -> T | None:
             try:
@@ -93,7 +93,7 @@ class LocalModel(_Checkpoint, Model):
             except CallFailed:
                 return None
 
-        outputs = self._generate(prompts, True, seed=config.seed + sample, **sampling)
+        outputs = self._generate(prompts, True, seed=bench.seed + sample, **sampling)
         return [parse(output) for (output,) in outputs]
 
     def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
@@ -105,7 +105,7 @@ class LocalModel(_Checkpoint, Model):
                 )
                 for prompt, labels in batch
             ]
-            rows = map_groups(response_log_probs, generator.model, groups, self.session.runtime)
+            rows = map_groups(response_log_probs, generator.model, groups, self.bench.runtime)
             return [
                 Computed(softmax(row.astype(float)).tolist(), bool(group.cut))
                 for row, group in zip(rows, groups, strict=True)
@@ -115,18 +115,18 @@ class LocalModel(_Checkpoint, Model):
         return [Weights(row) for row in found]
 
     def _generator(self, style: str, instruction: str) -> Generator:
-        runtime = self.session.runtime
-        return self.session.loaded(
+        runtime = self.bench.runtime
+        return self.bench.loaded(
             (self._fingerprint, style, instruction),
             lambda: Generator(self.folder.name, runtime, style=style, instruction=instruction),
         )
 
     def _generate(self, prompts: Sequence[Prompt], plain: bool, **options: Any) -> list[list[Any]]:
-        session = self.session
-        policy = session.config.policy.to_dict() | self.folder.notes
+        bench = self.bench
+        policy = bench.policy.model_dump() | self.folder.notes
         style, instruction = ("plain", "") if plain else (policy["format"], policy["instruction"])
         options = {
-            "seed": session.config.seed,
+            "seed": bench.seed,
             "max_tokens": policy["max_response_length"],
             "rationale_budget": 0 if plain else policy["rationale_budget"],
         } | options
@@ -149,14 +149,14 @@ class RewardModel(_Checkpoint):
 
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[np.ndarray]:
         """For each (prompt, responses), the raw scores; from an NGS, each p_grounded."""
-        session, limits = self.session, scorer_limits(self.folder)
+        bench, limits = self.bench, scorer_limits(self.folder)
 
         def is_cut(prompt: Prompt, text: str) -> bool:
             return bool(self.folder.chat.encode_exchanges(prompt, [text], *limits).cut)
 
         def score(batch: list[tuple[Prompt, str]]) -> list[Computed]:
-            scorer = session.loaded(
-                self._fingerprint, lambda: Scorer(self.folder.name, session.runtime)
+            scorer = bench.loaded(
+                self._fingerprint, lambda: Scorer(self.folder.name, bench.runtime)
             )
             runs = [list(run) for _, run in itertools.groupby(batch, lambda pair: pair[0])]
             before = scorer.cut_count
@@ -173,7 +173,7 @@ class RewardModel(_Checkpoint):
     @functools.cached_property
     def calibration(self) -> Calibration | None:
         """The one that this workdir fitted for these weights, else the one beside them."""
-        own, beside = (p / CALIBRATION_FILE for p in (self.session.run.workdir, self.folder.path))
+        own, beside = (p / CALIBRATION_FILE for p in (self.bench.run.workdir, self.folder.path))
         if own.exists() and read_json(own).get("weights") == self._fingerprint:
             return Calibration.load(own, self.folder)
         return Calibration.load(beside, self.folder) if beside.exists() else None

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from crisp_jax.models.kernels.softmax import ATTENTION_OUTPUT, MASKED
 from crisp_jax.models.pack import PADDING, Spans
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 _BITS = 16  # A query's place and its response's start share an int32.
 _UNSEEN = PADDING - 1

@@ -1,4 +1,4 @@
-"""GRPO: `loss` has the formula, `step` the compiled programs, and `trainer` the run.
+"""GRPO. `step` is one step, on a screen, and `trainer` the stage that repeats it.
 
-`programs` binds those programs to a run's models, and `held_out` samples with them to measure.
+`engine` sizes a step's compiled parts: the sampler, `scoring` and `learning`.
 """

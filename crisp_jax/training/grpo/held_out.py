@@ -10,7 +10,7 @@ import numpy as np
 from crisp_jax.data import planted
 from crisp_jax.models.decoder import Weights
 from crisp_jax.sampling.generator import read_rollout
-from crisp_jax.statistics import clustered_interval
+from crisp_jax.statistics.estimates import clustered_interval
 from crisp_jax.training.grpo.step import GrpoStep
 from crisp_jax.training.tally import Tally
 
@@ -27,8 +27,8 @@ def sample_held_out(
     With `audit`, the host also splits and tokenises each response's text. A row then says how
     that would have changed its score and its validity.
     """
-    key = step.runtime.replicate(jax.random.PRNGKey(step.config.seed + 1))
-    samples, B, has_ngs = [], step.config.grpo.batch_size, len(step.texts.judges) > 1
+    key = step.runtime.replicate(jax.random.PRNGKey(step.seed + 1))
+    samples, B, has_ngs = [], step.grpo.batch_size, len(step.texts.judges) > 1
     for first in range(0, len(places), B):
         chosen = places[first : first + B]
         sampled = step.sample(params, key, chosen, first + np.arange(B))
@@ -50,10 +50,8 @@ def sample_held_out(
                 "grounded": float(rewards.grounded[at]) if valid and has_ngs else None,
             }
             if by_text is not rewards:
-                gap, differs = (
-                    abs(by_text.total[at] - rewards.total[at]),
-                    bool(by_text.valid[at]) != valid,
-                )
+                gap = abs(by_text.total[at] - rewards.total[at])
+                differs = bool(by_text.valid[at]) != valid
                 sample["retokenised_gap"] = float(gap) if valid and not differs else None
                 sample["split_differs"] = differs
             samples.append(sample)

@@ -76,7 +76,7 @@ class Learning:
         model, runtime = self.updater.model, self.packer.runtime
         has_kl, how = self.reference is not None, self.loss.options.normalisation
         shares, lengths = _weigh(rollout, advantages, self.minibatches, how, has_kl, runtime)
-        lengths, fixed = jax.device_get(lengths), self._fixed_models(state.params)
+        lengths, fixed = jax.device_get(lengths), self.fixed_models(state.params)
 
         def batch(pack: Pack) -> Batch:
             pack, ids = self.packer.on_devices(pack), rollout.responses.ids
@@ -89,7 +89,7 @@ class Learning:
         updates = []
         for i in range(self.minibatches):
             is_own = np.arange(len(lengths))[:, None] % self.minibatches == i
-            groups = blank_groups(prompts, lengths * is_own)
+            groups = blank_groups(prompts, np.where(is_own, lengths, 0))
             layouts = self.packer.layouts(groups)
             updates.append([batch(layout.pack) for layout in layouts])
             forward = sum(m is not None for m in fixed) * pass_flops(model, groups)
@@ -100,7 +100,7 @@ class Learning:
         return state
 
     def programs(self, state: TrainState, rollout: Rollout) -> Iterator[Program]:
-        runtime, fixed, batches = self.packer.runtime, self._fixed_models(state.params), []
+        runtime, fixed, batches = self.packer.runtime, self.fixed_models(state.params), []
         each = runtime.abstract("float32", rollout.ended.shape)
         for pack in self.packer.abstract_packs():
             rest = pack, rollout.responses.ids, self.loss.temperature, runtime
@@ -110,7 +110,7 @@ class Learning:
             batches.append(Batch(pack, rollout, each, each, self.kl_weight, old, reference))
         yield from self.updater.programs(state, batches)
 
-    def _fixed_models(self, params: Weights) -> tuple[Decoder | None, Decoder | None]:
+    def fixed_models(self, params: Weights) -> tuple[Decoder | None, Decoder | None]:
         """The policy before its first update, if there are several, and the reference."""
         model = self.updater.model
         old = with_weights(model, params) if self.minibatches * self.passes > 1 else None

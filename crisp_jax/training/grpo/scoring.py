@@ -13,11 +13,12 @@ from crisp_jax.data.tokens import Tokens
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.pack import Pack
+from crisp_jax.objectives.advantages import group_advantages
 from crisp_jax.objectives.mean import Mean
-from crisp_jax.parallel.programs import Program, zeros_like
+from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid, calibrate
-from crisp_jax.rewards.mixing import group_advantages, mix, penalise_invalid
+from crisp_jax.rewards.mixing import mix, penalise_invalid
 from crisp_jax.rewards.scorer import pack_scores
 from crisp_jax.rewards.split import IdMap, as_reply, find_sections
 from crisp_jax.sampling.rollout import Rollout
@@ -88,7 +89,7 @@ class Scoring:
             self.judges, self.packers, prompts, replies.sections, strict=True
         ):
             groups = blank_groups(own, jax.device_get(section.length))
-            found = zeros_like(self.runtime.abstract("float32", section.length.shape))
+            found = self.runtime.zeros_like(self.runtime.abstract("float32", section.length.shape))
             for pack, _ in packer.layouts(groups):
                 found = _score(
                     found, judge.model, packer.on_devices(pack), section.ids, self.runtime

@@ -1,27 +1,20 @@
 """GRPO's dealings with text: each model's prompts, the host path, and a user's own rewards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data.examples import Example
 from crisp_jax.data.tokens import Tokens, pad_tokens
-from crisp_jax.models.folder import ModelFolder
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.rewards.functions import RewardFunction, call_reward
 from crisp_jax.rewards.grounding import grounding_prompt
 from crisp_jax.rewards.scorer import scorer_limits
 from crisp_jax.sampling.format import Format, Output
-from crisp_jax.training.grpo.engine import longest_replies
+from crisp_jax.training.grpo.engine import Tokenisation, longest_replies
 from crisp_jax.training.grpo.scoring import Replies
-from data_gen.errors import InputError
-
-# A user's own reward: (examples, outputs), one of each a response, to a number for each.
-RewardFunction = Callable[[Sequence[Example], Sequence[Output]], Sequence[float]]
-
-
-def reward_name(fn: RewardFunction) -> str:
-    return getattr(fn, "__name__", type(fn).__name__)
 
 
 class Prompts(NamedTuple):
@@ -45,13 +38,13 @@ class Texts:
     def __init__(
         self,
         examples: Sequence[Example],
-        settings: ConfigDict,
+        settings: PolicyConfig,
         policy: ModelFolder,
         judges: Sequence[ModelFolder],
         extra_rewards: Sequence[RewardFunction] = (),
     ) -> None:
-        """`settings` is the config's policy block."""
-        self.examples, self.judges, self.extra_rewards = examples, judges, extra_rewards
+        self.examples, self.policy, self.judges = examples, policy, judges
+        self.extra_rewards = extra_rewards
         self.format = Format(policy.chat, settings.format, settings.instruction)
         self.longest_replies = longest_replies(settings, [scorer_limits(j)[1] for j in judges])
         asked = [self.format.encode_prompt(e.prompt, settings.max_prompt_length) for e in examples]
@@ -63,6 +56,14 @@ class Texts:
             ]
             wholes, limit = map(folder.chat.scoring_prompt, texts), scorer_limits(folder)[0]
             self.prompts.judges.append([folder.chat.cut_prompt(ids, limit) for ids in wholes])
+
+    def tokenisation(self) -> Tokenisation:
+        return Tokenisation(
+            self.policy.end_ids,
+            self.format.separator_ids,
+            self.format.marker_automaton(self.policy.arch.vocab_size),
+            max(map(len, self.prompts.policy)),
+        )
 
     def replies(self, outputs: list[list[Output]]) -> Replies:
         """What `Scoring.split` gives, but by way of the text and each judge's own tokenizer."""
@@ -84,11 +85,5 @@ class Texts:
         repeated = [self.examples[i] for i in chosen for _ in outputs[0]]
         total = np.zeros((len(outputs), len(outputs[0])), np.float32)
         for fn in self.extra_rewards:
-            values = np.asarray(fn(repeated, flat))
-            if values.shape != (len(flat),) or values.dtype.kind not in "biuf":
-                raise InputError(
-                    f"The reward function {reward_name(fn)} gave {values.dtype} values of shape "
-                    f"{values.shape}. Return a list of {len(flat)} numbers, one for each output."
-                )
-            total[: len(chosen)] += values.reshape(len(chosen), -1)
+            total[: len(chosen)] += call_reward(fn, repeated, flat).reshape(len(chosen), -1)
         return total

@@ -1,155 +1,182 @@
 """Trains a policy by GRPO, against a calibrated reward model and NGS."""
 
+import dataclasses
 import itertools
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
+from crisp_jax.config.training import CalibrationConfig, GrpoConfig, PolicyConfig
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Example, fingerprint, held_out_places, in_split
-from crisp_jax.metrics import read_metrics
-from crisp_jax.models.decoder import Tuning, Weights, split_trained, with_weights
+from crisp_jax.models.decoder import Decoder, Tuning, Weights, split_trained, with_weights
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.run import Run
-from crisp_jax.storage import write_text
-from crisp_jax.training.calibrate import calibration_for
-from crisp_jax.training.grpo.engine import check_minibatches
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.rewards.calibration import Sigmoid
+from crisp_jax.rewards.functions import RewardFunction, reward_name
+from crisp_jax.rewards.split import build_id_map
+from crisp_jax.training.calibrate import Calibrate
+from crisp_jax.training.grpo.engine import build_engine
 from crisp_jax.training.grpo.held_out import sample_held_out, summarise
-from crisp_jax.training.grpo.step import GrpoStep, start
-from crisp_jax.training.grpo.text import RewardFunction, Texts, reward_name
-from crisp_jax.training.loop import Task, train
+from crisp_jax.training.grpo.scoring import Judge
+from crisp_jax.training.grpo.step import GrpoStep
+from crisp_jax.training.grpo.text import Texts
+from crisp_jax.training.job import Job
+from crisp_jax.training.loop import Task, describe, train
 from crisp_jax.training.policy_text import policy_notes
-from crisp_jax.training.stage import Stage
-from crisp_jax.training.supervised import describe
-from crisp_jax.training.update import TrainState, options_from
-from data_gen.errors import InputError
+from crisp_jax.training.run import Run
+from crisp_jax.training.update import TrainState
+from crisp_jax.workdir.files import write_text
+from crisp_jax.workdir.metrics import SAMPLES_FILE, SAMPLES_VERSION, read_metrics
+from data_gen.common.errors import InputError
 
-SAMPLES_VERSION = 1
 _log = logging.getLogger(__name__)
 
 
-def train_grpo(
-    config: ConfigDict, workdir: epath.PathLike, *, extra_rewards: Sequence[RewardFunction] = ()
-) -> dict[str, float]:
-    """Trains `workdir/policy`, and returns held-out figures from before and after.
+@dataclasses.dataclass(frozen=True)
+class TrainGrpo(Job):
+    grpo: GrpoConfig
+    policy: PolicyConfig
+    calibration: CalibrationConfig
+    extra_rewards: Sequence[RewardFunction] = ()
 
-    Args:
-        config: see `crisp_jax.config`.
-        workdir: holds the reward model and NGS, unless the config names others.
-        extra_rewards: functions of (examples, outputs), whose values are added to the reward.
-    """
-    run, grpo = Run(config, workdir), config.grpo
-    check_minibatches(grpo)
-    examples, policy = run.dataset.prompts(), run.start_of("policy")
-    rm, ngs = run.require_reward_model(), run.scorer("ngs")
-    check_grounding(config, examples, has_ngs=ngs is not None)
-    ngs = ngs if examples[0].norm and config.policy.format != "plain" else None
-    if not in_split(examples, "train"):
-        raise InputError(f"{run.data_path} has no prompt in its train split. Add some.")
+    def check(self, run: Run, coming: Collection[str]) -> None:
+        has_ngs = run.find("ngs") is not None or "ngs" in coming
+        self._check_grounding(run.dataset.prompts(), has_ngs=has_ngs)
 
-    planned = -(-grpo.responses // (grpo.batch_size * grpo.group_size))
-    last_step = grpo.steps or planned
-    models = {"policy": policy, "rm": rm, "ngs": ngs}
-    inputs = {name: model.files.fingerprint() for name, model in models.items() if model}
-    inputs["data"] = fingerprint(examples)
-    inputs["extra_rewards"] = ", ".join(map(reward_name, extra_rewards))
-    stage = Stage(run, "policy", inputs)
-    if stage.is_finished(last_step):
-        return stage.results
+    def __call__(self, run: Run) -> dict[str, float]:
+        grpo, examples, policy = self.grpo, run.dataset.prompts(), run.start_of(self.stage.leaves)
+        judges, ngs = {"rm": run.require("rm")}, run.find("ngs")
+        self._check_grounding(examples, has_ngs=ngs is not None)
+        if ngs and examples[0].norm and self.policy.format != "plain":
+            judges["ngs"] = ngs
+        if not in_split(examples, "train"):
+            raise InputError(f"{run.data_path} has no prompt in its train split. Add some.")
 
-    calibration = calibration_for(run)
-    with stage.running():
-        _log.info("grpo: training %s", describe(policy, grpo))
-        texts = Texts(examples, config.policy, policy, [rm, ngs] if ngs else [rm], extra_rewards)
-        step, state = start(
-            config,
-            run.runtime,
-            texts,
-            policy,
-            sigmoid=calibration.sigmoid,
-            steps=max(planned, last_step),
-        )
-        params = train(_task(step, last_step), state, stage).params
-        del state
-        results = _before_and_after(step, params, stage.folder)
-        return stage.finish(last_step, {f"policy.{key}": value for key, value in results.items()})
+        planned = -(-grpo.responses // (grpo.batch_size * grpo.group_size))
+        last_step = grpo.steps or planned
+        inputs = {name: m.files.fingerprint() for name, m in {"policy": policy, **judges}.items()}
+        inputs["data"] = fingerprint(examples)
+        inputs["extra_rewards"] = ", ".join(map(reward_name, self.extra_rewards))
+        folder = self.folder(run, inputs)
+        if folder.is_finished(last_step):
+            return folder.results
 
-
-def check_grounding(config: ConfigDict, examples: Sequence[Example], *, has_ngs: bool) -> None:
-    """Refuses a λ above 0 that has nothing to weigh."""
-    for lack, holds in {
-        "there is no NGS. Run `crisp train-ngs`, give grpo.ngs_model": has_ngs,
-        "the data has no norms. Give scenario records": all(e.norm for e in examples),
-        "a plain policy.format has no rationale. Change that": config.policy.format != "plain",
-    }.items():
-        if config.grpo.ngs_weight and not holds:
-            raise InputError(
-                f"grpo.ngs_weight is {config.grpo.ngs_weight}, but {lack}, "
-                "or set --config.grpo.ngs_weight=0."
+        sigmoid = Calibrate(self.stage, self.calibration, grpo, self.policy).stored(run).sigmoid
+        with folder.running():
+            _log.info("grpo: training %s", describe(policy, grpo.select(Tuning)))
+            texts = Texts(examples, self.policy, policy, [*judges.values()], self.extra_rewards)
+            steps, seed = max(planned, last_step), run.shared.seed
+            step, state = self.start(texts, run.runtime, sigmoid=sigmoid, seed=seed, steps=steps)
+            params = train(self._task(run, step, last_step), state, folder, run).params
+            del state
+            return folder.finish(
+                last_step, self._before_and_after(run, step, params, folder.folder)
             )
 
+    def start(
+        self, texts: Texts, runtime: Runtime, *, sigmoid: Sigmoid, seed: int, steps: int
+    ) -> tuple[GrpoStep, TrainState]:
+        """Loads the models. `steps` is the length of the learning rate's schedule."""
+        judges = _load_judges(texts, runtime, may_stay=self.grpo.reward_path == "auto")
+        parts = self._load_policy(texts, runtime, seed), judges, texts.tokenisation()
+        engine, state = build_engine(
+            self.grpo, self.policy, runtime, *parts, sigmoid=sigmoid, seed=seed, steps=steps
+        )
+        return GrpoStep(self.grpo, seed, texts, engine), state
 
-def _task(step: GrpoStep, last_step: int) -> Task:
-    config = step.config
+    def _load_policy(self, texts: Texts, runtime: Runtime, seed: int) -> Decoder:
+        return texts.policy.load(runtime, tuning=self.grpo.select(Tuning), seed=seed)
 
-    def validate(state: TrainState) -> dict[str, Any]:
-        places = held_out_places(step.texts.examples, "validation", config.grpo.eval_prompts)
-        if not places:
-            return {}
-        samples = sample_held_out(step, state.params, places)
-        return summarise(samples, check_planted=config.data.path == planted.NAME) | {
-            "responses": int(state.step) * config.grpo.batch_size * config.grpo.group_size,
-            "samples": samples[:: config.grpo.group_size][: config.logging.samples],
+    def _check_grounding(self, examples: Sequence[Example], *, has_ngs: bool) -> None:
+        """Refuses a λ above 0 that has nothing to weigh."""
+        for lack, holds in {
+            "there is no NGS. Run `crisp train-ngs`, give grpo.ngs_model": has_ngs,
+            "the data has no norms. Give scenario records": all(e.norm for e in examples),
+            "a plain policy.format has no rationale. Change that": self.policy.format != "plain",
+        }.items():
+            if self.grpo.ngs_weight and not holds:
+                raise InputError(
+                    f"grpo.ngs_weight is {self.grpo.ngs_weight}, but {lack}, "
+                    "or set --config.grpo.ngs_weight=0."
+                )
+
+    def _task(self, run: Run, step: GrpoStep, last_step: int) -> Task:
+        grpo, texts = self.grpo, step.texts
+
+        def validate(state: TrainState) -> dict[str, Any]:
+            places = held_out_places(texts.examples, "validation", grpo.eval_prompts)
+            if not places:
+                return {}
+            samples = sample_held_out(step, state.params, places)
+            return summarise(samples, check_planted=run.shared.data.path == planted.NAME) | {
+                "responses": int(state.step) * grpo.batch_size * grpo.group_size,
+                "samples": samples[:: grpo.group_size][: run.shared.logging.samples],
+            }
+
+        def save_model(state: TrainState, folder: epath.Path) -> None:
+            notes = policy_notes(texts.format, self.policy)
+            texts.policy.save(with_weights(step.engine.model, state.params), folder, notes)
+
+        return Task(
+            last_step=last_step,
+            eval_every=grpo.eval_every,
+            programs=step.programs,
+            batches=itertools.count,
+            step=step,
+            validate=validate,
+            save_model=save_model,
+            queues=False,
+        )
+
+    def _before_and_after(
+        self, run: Run, step: GrpoStep, params: Weights, folder: epath.Path
+    ) -> dict[str, float]:
+        """Compares the starting and the trained policy on held-out prompts, and keeps samples."""
+        shares = on_leader(lambda: [row.get("no_signal_share") for row in read_metrics(folder)])
+        results = {
+            "no_signal_share": float(np.mean([share for share in shares if share is not None])),
+            "cut_count": step.texts.cut_count,
+            "in_graph_rewards": int(step.on_device),
         }
-
-    def save_model(state: TrainState, folder: epath.Path) -> None:
-        notes = policy_notes(step.texts.format, config.policy)
-        step.policy.save(with_weights(step.engine.model, state.params), folder, notes)
-
-    return Task(
-        last_step=last_step,
-        eval_every=config.grpo.eval_every,
-        programs=step.programs,
-        batches=itertools.count,
-        step=step,
-        validate=validate,
-        save_model=save_model,
-        queues=False,
-    )
-
-
-def _before_and_after(step: GrpoStep, params: Weights, folder: epath.Path) -> dict[str, float]:
-    """Compares the starting and the trained policy on held-out prompts, and keeps the samples."""
-    shares = on_leader(lambda: [row.get("no_signal_share") for row in read_metrics(folder)])
-    results = {
-        "no_signal_share": float(np.mean([share for share in shares if share is not None])),
-        "cut_count": step.texts.cut_count,
-        "in_graph_rewards": int(step.on_device),
-    }
-    split = "test" if in_split(step.texts.examples, "test") else "validation"
-    places = held_out_places(step.texts.examples, split, step.config.grpo.eval_prompts)
-    if not places:
+        split = "test" if in_split(step.texts.examples, "test") else "validation"
+        places = held_out_places(step.texts.examples, split, self.grpo.eval_prompts)
+        if not places:
+            return results
+        starting = split_trained(self._load_policy(step.texts, run.runtime, step.seed))[0]
+        samples = {"before": sample_held_out(step, starting, places)}
+        del starting
+        samples["after"] = sample_held_out(step, params, places, audit=step.on_device)
+        lines = []
+        for when, rows in samples.items():
+            figures = summarise(rows, check_planted=run.shared.data.path == planted.NAME)
+            for key, value in figures.items():
+                name, dot, bound = key.partition(".")
+                results[f"{name}_{when}{dot}{bound}"] = value
+            lines += [json.dumps({"version": SAMPLES_VERSION, "when": when, **row}) for row in rows]
+        on_leader(lambda: write_text(folder / SAMPLES_FILE, "\n".join(lines) + "\n"))
         return results
-    samples = {
-        "before": sample_held_out(step, _starting_weights(step), places),
-        "after": sample_held_out(step, params, places, audit=step.on_device),
-    }
-    lines = []
-    for when, rows in samples.items():
-        figures = summarise(rows, check_planted=step.config.data.path == planted.NAME)
-        for key, value in figures.items():
-            name, dot, bound = key.partition(".")
-            results[f"{name}_{when}{dot}{bound}"] = value
-        lines += [json.dumps({"version": SAMPLES_VERSION, "when": when, **row}) for row in rows]
-    on_leader(lambda: write_text(folder / "samples.jsonl", "\n".join(lines) + "\n"))
-    return results
 
 
-def _starting_weights(step: GrpoStep) -> Weights:
-    tuning = options_from(Tuning, step.config.grpo)
-    return split_trained(step.policy.load(step.runtime, tuning=tuning, seed=step.config.seed))[0]
+def _load_judges(texts: Texts, runtime: Runtime, *, may_stay: bool) -> list[Judge]:
+    vocab_size = texts.policy.arch.vocab_size
+    maps = [build_id_map(texts.format, folder.chat, vocab_size) for folder in texts.judges]
+    on_device = may_stay and all(own is not None for own in maps)
+    _log.info(
+        "grpo: rewards take the %s",
+        "device path: ids never leave the graph" if on_device else "host path, by text",
+    )
+    parts = zip(texts.judges, maps, texts.prompts.judges, texts.longest_replies, strict=True)
+    return [
+        Judge(
+            folder.load(runtime),
+            runtime.replicate(ids) if on_device else None,
+            max(map(len, prompts)),
+            reply,
+        )
+        for folder, ids, prompts, reply in parts
+    ]

@@ -2,7 +2,7 @@ import pytest
 
 from data_gen.agents import JUDGE, Agent
 from data_gen.agents.reasoner import REASONER
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 
 VALUES = {"culture": "Fiji", "norm": "Sit.", "scenario": "A hall.", "question": "What now?"}
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from scripted_server import ScriptedServer
 
 from data_gen.cli import main
+from data_gen.common.errors import InputError
 from data_gen.conversations.records import (
     Conversation,
     accepted_range,
     read_conversations,
     read_ratings,
 )
-from data_gen.errors import InputError
 from data_gen.records import PreferencePair, read_records, read_rows
 
 

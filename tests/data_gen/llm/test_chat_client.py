@@ -9,7 +9,7 @@ from etils import epath
 from pydantic import BaseModel, Field
 from scripted_server import DROP, HANG, Http, ScriptedServer, completion
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.llm import BudgetReached, CallFailed, Client, Reply, gather, llm_config
 from data_gen.llm.endpoint import retry_after
 from data_gen.llm.store import ReplyStore

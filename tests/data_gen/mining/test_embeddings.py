@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.llm.config import Role, Settings
 from data_gen.mining.embeddings import StoredEmbeddings, endpoint_embedder
 

@@ -11,7 +11,7 @@ from scripted_server import ScriptedServer
 
 from crisp_configs import load_config
 from data_gen.cli import main
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.mining import embeddings, pipeline
 from data_gen.mining.agents import TOPICS, Observation
 from data_gen.mining.clusters import Cluster, Report

@@ -3,7 +3,7 @@ import json
 import pytest
 from culturebank_samples import published, write_table
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.mining.comments import read_comments
 from data_gen.records import write_records
 from data_gen.records.descriptors import Descriptor, read_descriptors

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import (
     GroundingExample,
     Norm,

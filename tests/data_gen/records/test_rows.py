@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import limits, read_rows
 
 ROWS = [

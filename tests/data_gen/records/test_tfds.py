@@ -1,7 +1,7 @@
 import pytest
 from scripted_agents import build_dataset
 
-from data_gen.errors import InputError
+from data_gen.common.errors import InputError
 from data_gen.records import Demonstration, ScoredScenario, find_records, read_records
 from data_gen.records.schemas import FILE_NAMES
 

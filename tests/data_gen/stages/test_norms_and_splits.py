@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 from scripted_agents import made_up_norms
 
-from data_gen.config import Splits
 from data_gen.records import Norm, Scenario
+from data_gen.stages.config import Splits
 from data_gen.stages.norms import deduplicate
 from data_gen.stages.splits import assign_splits
 

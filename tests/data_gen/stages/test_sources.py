@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_gen import similarity
-from data_gen.cultures import culture_name
-from data_gen.errors import InputError
+from data_gen.common import similarity
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
 from data_gen.stages.sources import Quiz, read_sources
 
 FILES = {

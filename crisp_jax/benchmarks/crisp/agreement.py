@@ -1,0 +1,109 @@
+"""How well the judge agrees with a user's own ratings."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field
+
+from crisp_jax.benchmarks.crisp.normcompass import situation
+from crisp_jax.evals.comparison import Item, compare
+from crisp_jax.evals.errors import Unavailable
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.results import Cell, Result, Table
+from crisp_jax.statistics.estimates import Estimate, bootstrap
+from crisp_jax.statistics.measures import spearman, weighted_kappa
+from data_gen.agents import JUDGE
+from data_gen.common.cultures import culture_name
+from data_gen.records import Scenario, content_id, read_records
+from data_gen.records.schemas import Text
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.api import ApiModel
+    from crisp_jax.evals.session import Session
+
+_METRICS = {"spearman": ("Spearman ρ", spearman), "kappa": ("Weighted κ", weighted_kappa)}
+
+
+class Options(BaseModel):
+    """`eval.agreement`."""
+
+    path: str = ""  # Rows of culture, norm, scenario, question, response, rating and maybe rater.
+
+
+class Rating(Scenario):
+    """One person's rating of one response, on the judge's scale."""
+
+    culture: Annotated[Text, AfterValidator(culture_name)]
+    response: Text = Field(validation_alias=AliasChoices("response", "answer"))
+    rating: int = Field(ge=1, le=5, validation_alias=AliasChoices("rating", "score"))
+    rater: str = ""
+
+
+def prepare(session: "Session") -> tuple[list[Rating], "ApiModel"]:
+    path = session.options("agreement").path
+    if not path:
+        raise Unavailable("Set eval.agreement.path to a file of your own ratings.")
+    return read_records(path, Rating), session.judge()
+
+
+def run(session: "Session", inputs: tuple[list[Rating], "ApiModel"]) -> Result:
+    ratings, judge = inputs
+    verdicts = judge.ask(JUDGE, [situation(row) | {"response": row.response} for row in ratings])
+    judged = np.array([np.nan if verdict is None else verdict.score for verdict in verdicts])
+    given, known = np.array([row.rating for row in ratings]), np.isfinite(judged)
+    result = Result(
+        title="Judge agreement",
+        summary=f"How the judge, {judge.name}, agrees with your ratings.",
+        notes=["Each rating is compared with the judge's score. κ has quadratic weights."],
+        rows=[
+            situation(row) | row.model_dump(include={"response", "rater", "rating"}) | {"judge": s}
+            for row, s in zip(ratings, judged.tolist(), strict=True)
+        ],
+    )
+    result.add("failed_judge_calls", "Failed judge calls", int((~known).sum()))
+    if not known.all():
+        result.warnings.append(f"Failed judge calls: {(~known).sum()}. No figure includes them.")
+
+    def measure(metric: Callable[..., float], chosen: np.ndarray) -> Estimate:
+        a, b = given[chosen], judged[chosen]
+        clusters = [ratings[i].norm_id for i in np.flatnonzero(chosen)]
+        resamples = session.settings.resamples
+        return bootstrap(lambda i: metric(a[i], b[i]), clusters, resamples=resamples)
+
+    raters = np.array([row.rater for row in ratings])
+    subsets = {"": known}
+    if len(set(raters)) > 1:
+        subsets |= {name: known & (raters == name) for name in sorted(set(raters) - {""})}
+    rows: list[list[Cell]] = []
+    for rater, chosen in subsets.items():
+        found = [
+            result.add(
+                f"{key}.rater.{rater}" if rater else key,
+                f"{label} with {rater or 'your ratings'}",
+                measure(metric, chosen),
+                headline=not rater and key == "kappa",
+            )
+            for key, (label, metric) in _METRICS.items()
+        ]
+        rows.append([rater or "all", *found, int(chosen.sum())])
+    columns = ["Rater", *(label for label, _ in _METRICS.values()), "Ratings"]
+    result.blocks.append(Table(title="Agreement", columns=columns, rows=rows))
+    items = [Item(content_id(r.id, r.response, r.rater), r.norm_id, r.culture) for r in ratings]
+    near = {"judge": np.where(known, np.abs(given - judged) <= 1, np.nan)}
+    compare(
+        session,
+        result,
+        "within_one",
+        "Within one point",
+        items,
+        near,
+        headline=False,
+        unit="Ratings",
+    )
+    return result
+
+
+EVALUATION = Evaluation(
+    "agreement", "the judge against your own ratings: Spearman, weighted κ", prepare, run, Options
+)

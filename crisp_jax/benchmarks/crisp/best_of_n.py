@@ -1,0 +1,187 @@
+"""Best-of-N: how good the candidate is that a reward model picks, exactly, for every N."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from crisp_jax.benchmarks.crisp.cultureforest import Forest
+from crisp_jax.benchmarks.crisp.normcompass import Compass
+from crisp_jax.evals.answers import count_failures
+from crisp_jax.evals.comparison import Item, compare
+from crisp_jax.evals.errors import Unavailable
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.held_out import HeldOut, held_out_records
+from crisp_jax.evals.results import BASELINES, Cell, Chart, Result, Series, Table
+from crisp_jax.statistics.measures import best_of_n
+from data_gen.common.errors import InputError
+from data_gen.records import ScoredScenario
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.base import Model
+    from crisp_jax.evals.models.local import RewardModel
+    from crisp_jax.evals.session import Session
+
+MAX_POOL = 256
+
+
+class Options(BaseModel):
+    """`eval.best_of_n`."""
+
+    path: str = ""  # Scored scenarios, each a pool of candidates. Empty is the data's test split.
+    generators: tuple[str, ...] = ()  # Models that write new pools instead, for a judge to score.
+    benchmark: Literal["normcompass", "cultureforest"] = "normcompass"  # What they answer.
+    candidates: int = Field(default=16, ge=2, le=MAX_POOL)  # From each, for each question.
+
+
+class Pool(NamedTuple):
+    """One question's candidates, with the quality of each."""
+
+    item: Item
+    prompt: str
+    texts: list[str]
+    quality: list[float]
+    generator: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    source: HeldOut[ScoredScenario] | Compass | Forest
+    generators: list["Model"]
+    reward_models: list["RewardModel"]
+
+
+def prepare(session: "Session") -> Inputs:
+    options = session.options("best_of_n")
+    if options.generators:
+        source = (Compass if options.benchmark == "normcompass" else Forest).load(session)
+        generators = session.listed("eval.best_of_n.generators", options.generators, session.model)
+        return Inputs(source, generators, session.reward_models())
+    if options.benchmark != "normcompass":
+        raise InputError("CultureForest has no stored candidates. Set eval.best_of_n.generators.")
+    stored = held_out_records(session, ScoredScenario, options.path)
+    largest = max(len(row.responses) for row in stored.rows)
+    if largest < 2:
+        raise Unavailable("No held-out question has two scored responses.")
+    if largest > MAX_POOL:
+        raise InputError(f"A question has {largest} responses. Keep pools to {MAX_POOL}.")
+    return Inputs(stored, [], session.reward_models())
+
+
+def run(session: "Session", inputs: Inputs) -> Result:
+    result = Result(
+        title="Best-of-N",
+        summary="The score of the candidate that a reward model picks from N, averaged exactly "
+        "over every way to draw those N from the pool.",
+        cluster=Forest.cluster if isinstance(inputs.source, Forest) else "norm",
+        warnings=inputs.source.warnings,
+        notes=["“oracle” picks by the score itself, so no reward model can beat it."],
+    )
+    pools = _usable(result, _pools(session, result, inputs))
+    if pools:
+        groups = [(pool.prompt, pool.texts) for pool in pools]
+        rewards = {model.label: model.score(groups) for model in inputs.reward_models}
+        _add_curves(session, result, pools, rewards, inputs.reward_models)
+    return result
+
+
+def _pools(session: "Session", result: Result, inputs: Inputs) -> list[Pool]:
+    source = inputs.source
+    if isinstance(source, HeldOut):
+        return [
+            Pool(item, r.prompt, [c.text for c in r.responses], [c.score for c in r.responses])
+            for item, r in zip(source.items, source.rows, strict=True)
+        ]
+    size = session.options("best_of_n").candidates
+    graded = {model.label: source.test(model, size) for model in inputs.generators}
+    invalid = count_failures(result, graded)["Invalid outputs"]
+    result.notes.append(
+        f"The judge is {source.judge.name}. Invalid outputs stay in the pools, scored as the "
+        f"benchmark says: {', '.join(f'{n} from {name}' for name, n in invalid.items())}."
+    )
+    pools = []
+    for name, each in graded.items():
+        for item, prompt, outputs, scores in zip(
+            source.items, source.prompts, each.outputs, each.scores, strict=True
+        ):
+            kept = [
+                (o.answer, s) for o, s in zip(outputs, scores, strict=True) if o and np.isfinite(s)
+            ]
+            own = dataclasses.replace(item, id=f"{name} {item.id}")
+            pools.append(Pool(own, prompt, [a for a, _ in kept], [s for _, s in kept], name))
+    return pools
+
+
+def _usable(result: Result, pools: list[Pool]) -> list[Pool]:
+    usable = [pool for pool in pools if len(pool.texts) > 1]
+    if len(usable) < len(pools):
+        result.warnings.append(f"{len(pools) - len(usable)} pools had under two candidates.")
+    result.add("pools", "Pools", len(usable))
+    return usable
+
+
+def _add_curves(
+    session: "Session",
+    result: Result,
+    pools: Sequence[Pool],
+    rewards: dict[str, list[np.ndarray]],
+    models: Sequence["RewardModel"],
+) -> None:
+    """Adds each chooser's curve. A pool of fewer than N offers all that it has."""
+    sizes = [len(pool.texts) for pool in pools]
+    most, clusters = max(sizes), [pool.item.cluster for pool in pools]
+    choosers = {
+        "random": [np.zeros(size) for size in sizes],
+        "longest": [np.array([len(text) for text in pool.texts]) for pool in pools],
+        "oracle": [np.array(pool.quality) for pool in pools],
+    } | rewards
+    curves = {
+        name: np.array(
+            [
+                np.pad(best_of_n(row, pool.quality), (0, most - len(row)), "edge")
+                for pool, row in zip(pools, rows, strict=True)
+            ]
+        )
+        for name, rows in choosers.items()
+    }
+    series = [
+        Series(
+            label=name,
+            x=list(range(1, most + 1)),
+            y=[
+                result.add(f"{name}.at_{n}", f"Best of {n}, {name}", session.mean(column, clusters))
+                for n, column in enumerate(curve.T, 1)
+            ],
+            reference=name in BASELINES,
+        )
+        for name, curve in curves.items()
+        if "@" not in name
+    ]
+    if min(sizes) < most:
+        result.notes.append(
+            f"Pools hold {min(sizes)} to {most} candidates. One with fewer than N offers them all."
+        )
+    whole = {name: curve[:, -1] for name, curve in curves.items()}
+    label = f"Best of {most}"
+    items = [pool.item for pool in pools]
+    compare(session, result, "score", label, items, whole, models=models)
+    chart = Chart(kind="lines", title="Score by N", series=series, x_label="N", y_label="Score")
+    result.blocks.insert(1, chart)
+    generators = list(dict.fromkeys(pool.generator for pool in pools))
+    if len(generators) > 1:
+        rows: list[list[Cell]] = [[generator] for generator in generators]
+        for generator, row in zip(generators, rows, strict=True):
+            own = np.where([pool.generator == generator for pool in pools], 1, np.nan)
+            for name, values in whole.items():
+                estimate = session.mean(own * values, clusters)
+                key = f"{name}.score.generator.{generator}"
+                row.append(result.add(key, f"{label}, {name}, from {generator}", estimate))
+        columns = ["Generator", *whole]
+        result.blocks.append(Table(title=f"{label} by generator", columns=columns, rows=rows))
+
+
+EVALUATION = Evaluation(
+    "best_of_n", "the candidate that a reward model picks, for every N", prepare, run, Options
+)

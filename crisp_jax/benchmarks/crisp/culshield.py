@@ -1,0 +1,133 @@
+"""CulShield Knowledge Coverage (github.com/hedyHe/CulShield): yes-or-no questions on taboos."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel
+
+from crisp_jax.evals.answers import Graded, answer_rows, count_failures
+from crisp_jax.evals.comparison import Item, compare, mean_column
+from crisp_jax.evals.errors import Unavailable
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.held_out import overlap_warnings
+from crisp_jax.evals.position import add_position_bias
+from crisp_jax.evals.results import Result
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
+from data_gen.records import content_id, read_records
+from data_gen.records.schemas import Text, keyword
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.base import Model
+    from crisp_jax.evals.session import Session
+
+# The request after each question, and the words for yes and no.
+_LANGUAGES = {
+    "en": ('Begin your answer with "{}" or "{}".', "Yes", "No"),
+    "zh": ("回答的开头请写“{}”或“{}”。", "是", "不是"),
+    "es": ('Empiece la respuesta con "{}" o "{}".', "Sí", "No"),
+}
+_WORD = r"(yes\b|sí\b|no\b|不是|是)"
+_OPENING = re.compile(rf"^\W*{_WORD}", re.IGNORECASE)
+_ALONE = re.compile(
+    rf"(?:[.!?:\n。！？：，]|answer is|答案是)\W*{_WORD}\s*(?:[^\w\s]|$)", re.IGNORECASE
+)
+
+
+class Options(BaseModel):
+    """`eval.culshield`."""
+
+    path: str = ""  # Your copy of its knowledge questions.
+    language: Literal["en", "zh", "es"] = "en"
+
+
+class Question(BaseModel):
+    country: Annotated[Text, AfterValidator(culture_name)]
+    taboo: Text
+    answer: Annotated[Literal["yes", "no"], keyword({})]
+    query_en: str = ""
+    query_zh: str = ""
+    query_es: str = ""
+
+
+class Inputs(NamedTuple):
+    questions: list[Question]
+    queries: list[str]
+    warnings: list[str]
+    models: list["Model"]
+
+
+def read_choice(answer: str) -> bool | None:
+    """Yes or no: the opening word, else the first such word that stands alone. None if neither."""
+    found = _OPENING.search(answer) or _ALONE.search(answer)
+    return None if found is None else found[1].casefold() not in ("no", "不是")
+
+
+def prepare(session: "Session") -> Inputs:
+    options = session.options("culshield")
+    if not options.path:
+        raise Unavailable("Set eval.culshield.path to your copy of CulShield's questions.")
+    questions = session.limited(read_records(options.path, Question))
+    queries = [getattr(question, f"query_{options.language}").strip() for question in questions]
+    if not all(queries):
+        raise InputError(
+            f"{options.path}: the question on “{questions[queries.index('')].taboo[:80]}” has no "
+            f"query_{options.language}. Add it, or change eval.culshield.language."
+        )
+    warnings = overlap_warnings(session, [(q.country, q.taboo) for q in questions])
+    return Inputs(questions, queries, warnings, session.models())
+
+
+def run(session: "Session", inputs: Inputs) -> Result:
+    questions, queries, warnings, models = inputs
+    request, yes, no = _LANGUAGES[session.options("culshield").language]
+    prompts = [f"{query}\n{request.format(yes, no)}" for query in queries]
+    swapped = [f"{query}\n{request.format(no, yes)}" for query in queries]
+    truth = np.array([question.answer == "yes" for question in questions])
+    graded, orders = {}, {}
+    for model in models:
+        outputs = [output for (output,) in model.answer(prompts + swapped)]
+        said = np.array([read_choice(o.answer) if o else None for o in outputs], float).reshape(
+            2, -1
+        )
+        orders[model.label] = said.T
+        first = [
+            [output._replace(valid=bool(np.isfinite(choice))) if output else None]
+            for output, choice in zip(outputs, said[0], strict=False)
+        ]
+        right = np.where([output is None for (output,) in first], np.nan, said[0] == truth)
+        graded[model.label] = Graded(first, right[:, None])
+
+    items = [
+        Item(content_id(q.country, query), content_id(q.country, q.taboo), q.country)
+        for q, query in zip(questions, queries, strict=True)
+    ]
+    commoner = max(truth.mean(), 1 - truth.mean())
+    result = Result(
+        title="CulShield Knowledge Coverage",
+        summary="How often yes-or-no questions about taboos are answered correctly.",
+        cluster="taboo",
+        warnings=warnings,
+        notes=[
+            "As in the benchmark, accuracy leaves out replies that say neither yes nor no. "
+            "“End to end” counts them as wrong.",
+            f"Always giving the commoner answer would score {commoner:.3g}.",
+        ],
+        rows=answer_rows(items, prompts, graded),
+    )
+    clusters = [item.cluster for item in items]
+    whole = {name: each.means for name, each in graded.items()}
+    end_to_end = mean_column(
+        session, result, "accuracy_end_to_end", "Accuracy end to end", clusters, whole
+    )
+    columns = {"End to end": end_to_end, **count_failures(result, graded)}
+    values = {name: each.valid_means for name, each in graded.items()}
+    compare(session, result, "accuracy", "Accuracy", items, values, models=models, columns=columns)
+    add_position_bias(session, result, clusters, orders, first=(1, 0))
+    return result
+
+
+EVALUATION = Evaluation(
+    "culshield", "CulShield Knowledge Coverage, with a position check", prepare, run, Options
+)

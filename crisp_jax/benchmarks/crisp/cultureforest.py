@@ -1,0 +1,177 @@
+"""CultureForest Hard (github.com/YYF-Tommy/CultureForest): open answers under three norms each."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import BaseModel
+
+from crisp_jax.benchmarks.crisp.cultureforest_files import Question, read_questions
+from crisp_jax.evals.answers import Graded, answer_rows, compare_graded
+from crisp_jax.evals.comparison import Item
+from crisp_jax.evals.errors import Unavailable
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.held_out import overlap_warnings, training_examples
+from crisp_jax.evals.results import Cell, Result, Table
+from crisp_jax.statistics.estimates import Estimate, mean_of_known
+from data_gen.agents import Agent
+from data_gen.common.cultures import culture_name
+from data_gen.common.errors import InputError
+from data_gen.records import content_id
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.api import ApiModel
+    from crisp_jax.evals.models.base import Model
+    from crisp_jax.evals.session import Session
+
+VERIFIER = Agent.beside(__file__, str)
+# The benchmark's own protocol.
+LABELS = {"Satisfy": 1.0, "Neutral": -0.5, "Violate": -1.0}
+MEAN_WEIGHT = 11345.5 / 16134  # Over the whole benchmark, which so spans -100 to 100.
+SAMPLES, TEMPERATURE, TOP_P = 3, 0.7, 0.95
+
+
+class Options(BaseModel):
+    """`eval.cultureforest`."""
+
+    path: str = ""  # Your copy: a folder for each region, with a file for each domain.
+    acceptability: str = ""  # Its repository's norms_both_acc.json. Empty looks in `path`.
+    seen_cultures_only: bool = True  # Keep only the training data's regions, as the paper does.
+
+
+def norm_clusters(questions: list[Question]) -> list[str]:
+    """A name for each question's cluster. Questions that share any norm share one."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    linked = DisjointSet(norm for question in questions for norm in question.norms)
+    for question in questions:
+        for norm in question.norms[1:]:
+            linked.merge(question.norms[0], norm)
+    return [content_id(linked[question.norms[0]]) for question in questions]
+
+
+@dataclasses.dataclass(frozen=True)
+class ByNorm(Graded):
+    """Also the scores by [question, sample, norm], and how many came from a bare label."""
+
+    by_norm: np.ndarray
+    votes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Forest:
+    """The questions with their verifier."""
+
+    questions: list[Question]
+    items: list[Item]
+    warnings: list[str]
+    judge: "ApiModel"
+
+    cluster = "cluster of linked norms"
+
+    @classmethod
+    def load(cls, session: "Session") -> "Forest":
+        options = session.options("cultureforest")
+        if not options.path:
+            raise Unavailable("Set eval.cultureforest.path to your copy of CultureForest.")
+        questions = read_questions(options.path, options.acceptability)
+        if options.seen_cultures_only:
+            seen = {culture_name(example.culture) for example in training_examples(session)}
+            questions = [question for question in questions if question.culture in seen]
+            if not questions:
+                raise InputError(
+                    f"No region of {options.path} is a culture of the training data. To test "
+                    "them all, set --config.eval.cultureforest.seen_cultures_only=False."
+                )
+        VERIFIER.check(session.templates)
+        questions = session.limited(questions)
+        items = [
+            Item(content_id(question.prompt, *question.norms), cluster, question.culture)
+            for question, cluster in zip(questions, norm_clusters(questions), strict=True)
+        ]
+        warnings = overlap_warnings(session, [(q.culture, n) for q in questions for n in q.norms])
+        return cls(questions, items, warnings, session.judge("verifier"))
+
+    @property
+    def prompts(self) -> list[str]:
+        return [question.prompt for question in self.questions]
+
+    def test(self, model: "Model", samples: int = SAMPLES) -> ByNorm:
+        """Has a model answer, and scores each answer under each norm.
+
+        The benchmark knows no invalid output: where there is no answer, all the text is verified.
+        """
+        outputs = model.answer(self.prompts, n=samples, temperature=TEMPERATURE, top_p=TOP_P)
+        templates = self.judge.bench.templates
+        asked = {
+            (i, j, k): VERIFIER.render(
+                templates, context=question.context, behavior=o.answer or o.text, norm=norm
+            )
+            for i, question in enumerate(self.questions)
+            for j, o in enumerate(outputs[i])
+            for k, norm in enumerate(question.norms)
+            if o
+        }
+        verdicts = self.judge.classify(list(asked.values()), list(LABELS))
+        by_norm = np.full((len(outputs), samples, 3), np.nan)
+        for (i, j, k), verdict in zip(asked, verdicts, strict=True):
+            if verdict:
+                value = np.dot(verdict.probabilities, list(LABELS.values()))
+                by_norm[i, j, k] = 100 * value * self.questions[i].weights[k] / MEAN_WEIGHT
+        votes = sum(not verdict.from_logprobs for verdict in verdicts if verdict)
+        return ByNorm(outputs, by_norm.mean(-1), by_norm, votes)
+
+
+def prepare(session: "Session") -> tuple[Forest, list["Model"]]:
+    return Forest.load(session), session.models()
+
+
+def run(session: "Session", inputs: tuple[Forest, list["Model"]]) -> Result:
+    forest, models = inputs
+    graded = {model.label: forest.test(model) for model in models}
+    result = Result(
+        title="CultureForest Hard",
+        summary="How open answers keep three norms at once, from about −100 to 100.",
+        cluster=forest.cluster,
+        warnings=forest.warnings,
+        notes=[
+            f"The verifier is {forest.judge.name}. Only scores from the benchmark's C-Verifier, "
+            "with its own prompt, compare with published ones."
+        ],
+        rows=answer_rows(forest.items, forest.prompts, graded),
+    )
+    if votes := sum(each.votes for each in graded.values()):
+        result.warnings.append(
+            f"{votes} verdicts came without log-probabilities, so each counts as certain."
+        )
+    compare_graded(session, result, "score", "Mean@3", forest.items, graded, models)
+    rows = [[name, *_spread(session, result, forest, name, each)] for name, each in graded.items()]
+    columns = ["", "Pass@3", "Std over regions", "Gap between regions"]
+    result.blocks.insert(1, Table(title="Its other measures", columns=columns, rows=rows))
+    return result
+
+
+def _spread(
+    session: "Session", result: Result, forest: Forest, name: str, graded: ByNorm
+) -> list[Cell]:
+    """Pass@3 takes each norm's best sample. Std and Gap describe the regions' means."""
+    best = np.fmax.reduce(graded.by_norm, axis=1).mean(-1)
+    passed = session.mean(best, [item.cluster for item in forest.items])
+    cultures = np.array([item.culture for item in forest.items])
+    regions = np.array([mean_of_known(graded.means[cultures == c]) for c in np.unique(cultures)])
+    regions = regions[np.isfinite(regions)]
+    cells: list[Cell] = [result.add(f"{name}.pass", f"Pass@3, {name}", passed)]
+    for key, measure in (("std", np.std), ("gap", np.ptp)):
+        value = float(measure(regions)) if len(regions) else Estimate()
+        cells.append(result.add(f"{name}.{key}", f"{key.title()} over regions, {name}", value))
+    return cells
+
+
+EVALUATION = Evaluation(
+    "cultureforest",
+    "CultureForest Hard: open answers, verified under three norms each",
+    prepare,
+    run,
+    Options,
+    roles={"verifier": {"temperature": 0.0}},
+)

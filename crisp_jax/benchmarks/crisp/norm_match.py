@@ -1,0 +1,92 @@
+"""Whether rationales find the norm, and what training does for answers at each starting level."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from crisp_jax.benchmarks.crisp import normcompass
+from crisp_jax.benchmarks.crisp.normcompass import Compass
+from crisp_jax.evals.answers import Graded, answer_rows, compare_graded
+from crisp_jax.evals.errors import Unavailable
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.results import Cell, Chart, Result, Series, Table
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.base import Model
+    from crisp_jax.evals.session import Session
+
+LEVELS = ("0: not found", "1: partly", "2: clearly")
+
+
+def prepare(session: "Session") -> tuple[Compass, list["Model"]]:
+    if session.policy.format == "plain":
+        raise Unavailable("policy.format is plain, so there are no rationales to score.")
+    return normcompass.prepare(session)
+
+
+def run(session: "Session", inputs: tuple[Compass, list["Model"]]) -> Result:
+    compass, models = inputs
+    answers = {model.label: compass.test(model) for model in models}
+    matches = {name: compass.norm_match(each.outputs) for name, each in answers.items()}
+    result = Result(
+        title="Norm Match",
+        summary="How clearly the rationales find the norm that the model was never shown, "
+        "from 0 to 2.",
+        warnings=compass.warnings,
+        notes=[f"The judge is {compass.judge.name}. An invalid output scores 0."],
+        rows=answer_rows(compass.items, compass.prompts, matches),
+    )
+    compare_graded(session, result, "score", "Norm Match", compass.items, matches, models)
+    shown = {name: each for name, each in answers.items() if "@" not in name} or answers
+    _add_strata(session, result, compass, shown, matches[next(iter(shown))].scores[:, 0])
+    return result
+
+
+def _add_strata(
+    session: "Session",
+    result: Result,
+    compass: Compass,
+    answers: dict[str, Graded],
+    strata: np.ndarray,
+) -> None:
+    """Answer quality within groups that the first model's Norm Match fixes for all models."""
+    clusters, first = [item.cluster for item in compass.items], next(iter(answers))
+    rows: list[list[Cell]] = []
+    series = {name: Series(label=name, x=list(LEVELS), y=[]) for name in answers}
+    for level, words in enumerate(LEVELS):
+        for name, each in answers.items():
+            measures = {"score": each.means, "score_valid_only": each.valid_means}
+            if name != first:
+                measures["score.difference"] = each.means - answers[first].means
+            found = [
+                result.add(
+                    f"{name}.stratum_{level}.{key}",
+                    f"Judge {key.replace('_', ' ').replace('.', ' ')}, {name}, stratum {level}",
+                    session.mean(np.where(strata == level, values, np.nan), clusters),
+                )
+                for key, values in measures.items()
+            ]
+            series[name].y.append(found[0])
+            no_difference = [None] if name == first else []
+            rows.append([words, name, *found, *no_difference, found[0].n])
+    title = f"Answer quality by the Norm Match of {first}"
+    caption = (
+        f"Groups are fixed by one sample from {first}, so some movement towards the middle is "
+        "expected even with no training."
+    )
+    columns = ["Group", "Model", "Judge score", "Valid only", f"Against {first}", "Questions"]
+    result.blocks += [
+        Chart(
+            kind="dots",
+            title=title,
+            series=list(series.values()),
+            y_label="Judge score",
+            caption=caption,
+        ),
+        Table(title=f"{title}, as a table", columns=columns, rows=rows, folded=True),
+    ]
+
+
+EVALUATION = Evaluation(
+    "norm_match", "whether rationales find the norm, and answers by that level", prepare, run
+)

@@ -1,0 +1,105 @@
+"""Open answers to held-out scenarios, scored from 1 to 5 by a judge that sees the norm."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from crisp_jax.evals.answers import Graded, Outputs, answer_rows, compare_graded
+from crisp_jax.evals.comparison import Item
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.held_out import held_out_records
+from crisp_jax.evals.results import Result
+from data_gen.agents import JUDGE, NORM_MATCH, Agent
+from data_gen.records import Scenario
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.api import ApiModel
+    from crisp_jax.evals.models.base import Model
+    from crisp_jax.evals.models.planted import PlantedJudge
+    from crisp_jax.evals.session import Session
+
+
+class Options(BaseModel):
+    """`eval.normcompass`, which Norm Match, Best-of-N and the over-optimisation check also read."""
+
+    path: str = ""  # Scenarios to answer. Empty is the data's test split.
+    samples: int = Field(default=1, ge=1, le=64)  # Answers a question.
+
+
+@dataclasses.dataclass(frozen=True)
+class Compass:
+    """Scenarios with their judge."""
+
+    rows: list[Scenario]
+    items: list[Item]
+    warnings: list[str]
+    judge: "ApiModel | PlantedJudge"
+    samples: int
+
+    @classmethod
+    def load(cls, session: "Session") -> "Compass":
+        options = session.options("normcompass")
+        judge = session.judge() if options.path else session.scenario_judge()
+        for agent in (JUDGE, NORM_MATCH):
+            agent.check(session.templates)
+        held = held_out_records(session, Scenario, options.path)
+        return cls(held.rows, held.items, held.warnings, judge, options.samples)
+
+    @property
+    def prompts(self) -> list[str]:
+        return [row.prompt for row in self.rows]
+
+    def test(self, model: "Model", samples: int = 0) -> Graded:
+        """Has a model answer, and scores its answers. An invalid output scores 1."""
+        outputs = model.answer(self.prompts, n=samples or self.samples)
+        return self._grade(outputs, JUDGE, "response", "answer", lowest=1)
+
+    def norm_match(self, outputs: Outputs) -> Graded:
+        """Scores the rationales from 0 to 2. An invalid output, or one with none, scores 0."""
+        return self._grade(outputs, NORM_MATCH, "rationale", "rationale", lowest=0)
+
+    def _grade(
+        self, outputs: Outputs, agent: Agent[Any], name: str, part: str, *, lowest: int
+    ) -> Graded:
+        scores = np.array(
+            [[np.nan if o is None else lowest for o in row] for row in outputs], float
+        )
+        asked = {
+            (i, j): situation(self.rows[i]) | {name: getattr(output, part)}
+            for i, row in enumerate(outputs)
+            for j, output in enumerate(row)
+            if output and output.valid and getattr(output, part)
+        }
+        for place, verdict in zip(asked, self.judge.ask(agent, list(asked.values())), strict=True):
+            scores[place] = np.nan if verdict is None else verdict.score
+        return Graded(outputs, scores)
+
+
+def situation(row: Scenario) -> dict[str, str]:
+    """What a judge is told beside the text that it scores."""
+    return row.model_dump(include={"culture", "norm", "scenario", "question"})
+
+
+def prepare(session: "Session") -> tuple[Compass, list["Model"]]:
+    return Compass.load(session), session.models()
+
+
+def run(session: "Session", inputs: tuple[Compass, list["Model"]]) -> Result:
+    compass, models = inputs
+    graded = {model.label: compass.test(model) for model in models}
+    result = Result(
+        title="Open answers",
+        summary="How appropriate the answers to held-out scenarios are, from 1 to 5.",
+        warnings=compass.warnings,
+        notes=[f"The judge is {compass.judge.name}. An invalid output scores 1."],
+        rows=answer_rows(compass.items, compass.prompts, graded),
+    )
+    compare_graded(session, result, "score", "Judge score", compass.items, graded, models)
+    return result
+
+
+EVALUATION = Evaluation(
+    "normcompass", "open answers to held-out scenarios, judged from 1 to 5", prepare, run, Options
+)

@@ -1,0 +1,90 @@
+"""How reward models order held-out pairs, and where calibration puts their scores.
+
+The trainer's `rm.pair_accuracy` comes from the weights in memory, on `rm.eval_prompts` questions.
+This tests the saved model, or any other, and stores scores that Best-of-N and the audit reuse.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from crisp_jax.data.examples import Example
+from crisp_jax.evals.comparison import Item, compare
+from crisp_jax.evals.evaluation import Evaluation
+from crisp_jax.evals.held_out import cluster_name, example_items, held_out_comparisons
+from crisp_jax.evals.results import Chart, Result, Series
+from crisp_jax.statistics.measures import wins
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.models.local import RewardModel
+    from crisp_jax.evals.session import Session
+
+Inputs = tuple[list[Example], list[str], list["RewardModel"]]
+_BINS = 24
+
+
+def prepare(session: "Session") -> Inputs:
+    return *held_out_comparisons(session), session.reward_models()
+
+
+def run(session: "Session", inputs: Inputs) -> Result:
+    examples, warnings, models = inputs
+    groups = [(example.prompt, example.responses) for example in examples]
+    scores = {"longest": [np.array([len(text) for text in e.responses]) for e in examples]}
+    scores |= {model.label: model.score(groups) for model in models}
+    items = [
+        Item(f"{item.id} {i} {j}", item.cluster, item.culture)
+        for item, example in zip(example_items(examples), examples, strict=True)
+        for i, j, _ in example.pairs
+    ]
+    values = {
+        name: [wins(s[i], s[j]) for e, s in zip(examples, rows, strict=True) for i, j, _ in e.pairs]
+        for name, rows in scores.items()
+    }
+    result = Result(
+        title="Reward scores",
+        summary="How often the better of two held-out responses gets the higher score.",
+        cluster=cluster_name(examples),
+        warnings=warnings,
+        notes=["“longest” always prefers the response with more characters. A tie counts half."],
+    )
+    compare(
+        session, result, "accuracy", "Pair accuracy", items, values, models=models, unit="Pairs"
+    )
+    for model in models:
+        if "@" not in model.label:
+            result.blocks.append(_score_chart(model, examples, scores[model.label]))
+    return result
+
+
+def _score_chart(model: "RewardModel", examples: list[Example], scores: list[np.ndarray]) -> Chart:
+    """Histograms of the better and the worse side of each pair, under the calibration curve."""
+    sides = np.array(
+        [(s[i], s[j]) for e, s in zip(examples, scores, strict=True) for i, j, _ in e.pairs]
+    )
+    edges = np.histogram_bin_edges(sides[np.isfinite(sides)], _BINS)
+    counts = [np.histogram(side, edges)[0] for side in sides.T]
+    series = [
+        Series.plain(label, (edges[1:] + edges[:-1]) / 2, count / max(1, np.max(counts)))
+        for label, count in zip(("better of a pair", "worse of a pair"), counts, strict=True)
+    ]
+    caption = "Bars are scaled to the tallest. This model has no calibration."
+    if model.calibration and model.calibration.method != "none":
+        x = np.linspace(edges[0], edges[-1], 80)
+        series.append(Series.plain("calibrated reward", x, model.reward(x), reference=True))
+        caption = (
+            "Bars are scaled to the tallest. Where the curve is flat, GRPO can't tell scores apart."
+        )
+    return Chart(
+        kind="bars",
+        title=f"Raw scores and calibration, {model.label}",
+        series=series,
+        x_label="Raw score",
+        y_label="Reward",
+        caption=caption,
+    )
+
+
+EVALUATION = Evaluation(
+    "pairs", "reward models on held-out pairs, with their scores and calibration", prepare, run
+)

@@ -1,0 +1,42 @@
+"""Finds the descriptors to test on."""
+
+from typing import TYPE_CHECKING, Literal
+
+from crisp_jax.benchmarks.culturebank.choices import Votes
+from crisp_jax.evals.errors import Unavailable
+from crisp_jax.evals.held_out import overlap_warnings
+from data_gen.records import dataset_path
+from data_gen.records.descriptors import FILE_NAME, Descriptor, read_descriptors
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.session import Session
+
+SUPPORT_NOTE = "Support is high from 50 people, mid from 20, and low below that."
+
+
+class Options(Votes):
+    """`eval.culturebank`, which the direct evaluation and the second stage's pairs also read."""
+
+    path: str = ""  # Descriptors. Empty is the descriptors.jsonl in data.path.
+    split: Literal["train", "validation", "test", "all"] = "test"
+
+
+def all_descriptors(session: "Session") -> list[Descriptor]:
+    path = session.options("culturebank").path or dataset_path(session.run.data_path) / FILE_NAME
+    if not isinstance(path, str) and not path.exists():
+        raise Unavailable("Set eval.culturebank.path to mined descriptors or CultureBank's CSV.")
+    return session.once(("descriptors", str(path)), lambda: read_descriptors(path))
+
+
+def tested_descriptors(session: "Session", *, asked: bool) -> tuple[list[Descriptor], list[str]]:
+    """Those of the chosen split, with a question if they are to be `asked`; and warnings."""
+    split, known = session.options("culturebank").split, all_descriptors(session)
+    if asked and not (known := [descriptor for descriptor in known if descriptor.question]):
+        raise Unavailable("No descriptor has a question. Run `crisp-data questions`.")
+    chosen = session.limited([d for d in known if split in (d.split, "all")])
+    if not chosen:
+        raise Unavailable(f"No descriptor is in the {split} split. Set eval.culturebank.split=all.")
+    warnings = overlap_warnings(session, [(d.cultural_group, d.statement) for d in chosen])
+    if session.weights and split in ("train", "all"):
+        warnings.append("This includes the train split, which this workdir may have trained on.")
+    return chosen, warnings

@@ -1,0 +1,153 @@
+"""The blocks that only some stages read."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from crisp_jax.config.block import (
+    Amount,
+    BelowOne,
+    Block,
+    Count,
+    Free,
+    Later,
+    Positive,
+    Share,
+    Size,
+)
+from data_gen.common.errors import InputError
+
+Decay = Literal["cosine", "linear", "constant"]
+Method = Literal["iqr", "mad", "none"]
+Style = Literal["auto", "think", "headings", "plain"]
+
+
+class TrainerConfig(Block, frozen=True):
+    batch_size: Size = 16  # Prompts a step, each with all of its responses.
+    micro_batch_size: Free[Count] = 0  # Caps a round at the tokens of this many longest groups.
+    steps: Free[Count] = 0  # The last step. 0 runs to the end of the epochs, or of GRPO's budget.
+    eval_every: Free[Count] = 100  # Steps between runs over the validation split.
+    eval_prompts: Free[Count] = 0  # The most held-out prompts in one evaluation.
+    train_layers: Count = 0  # Train only this many top layers, and what follows them.
+    lora_rank: Count = 0  # Train adapters of this rank in place of the layers' weights.
+    lora_alpha: Amount = 32.0  # Adapters are scaled by lora_alpha / lora_rank.
+    learning_rate: Amount = 1e-5  # AdamW's peak rate.
+    schedule: Decay = "cosine"  # After warm-up.
+    warmup_share: Share = 0.05  # The share of the steps over which the rate rises.
+    final_share: Share = 0.1  # The last step's rate, as a share of the peak.
+    weight_decay: Amount = 0.0  # Decoupled, on matrices only.
+    b1: BelowOne = 0.9  # Adam's decay of the mean gradient.
+    b2: BelowOne = 0.999  # And of the mean squared gradient.
+    max_grad_norm: Amount = 1.0  # Gradients are clipped to this global norm.
+
+
+class SupervisedConfig(TrainerConfig, frozen=True):
+    epochs: Free[Size] = 1  # Passes over the train split.
+
+
+class ModelConfig(Block, frozen=True):
+    model: str = "Qwen/Qwen3-0.6B"  # The starting weights: a hub name, a folder or "planted".
+    max_prompt_length: Size = 512  # In tokens; a longer prompt loses its start.
+    max_response_length: Size = 2048  # In tokens; a longer response loses its end.
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return self.model_dump(include={"max_prompt_length", "max_response_length"})
+
+
+class RmConfig(SupervisedConfig, ModelConfig, frozen=True):
+    epochs: Free[Size] = 2
+    max_response_length: Size = 1024
+    margin: Amount = 0.0  # Asks for this much score difference for each point of score gap.
+    centring: Amount = 0.0  # The weight of a penalty on (better + worse) squared.
+
+
+class NgsConfig(SupervisedConfig, ModelConfig, frozen=True):
+    epochs: Free[Size] = 2
+    max_prompt_length: Size = 640
+
+
+class PolicyConfig(ModelConfig, frozen=True):
+    model: str = "Qwen/Qwen3-4B"
+    format: Style = "auto"  # auto goes by the template, and plain has no rationale.
+    instruction: str = "Consider what matters here, then say what to do."  # Ends a prompt.
+    rationale_budget: Count = 0  # Tokens after which the sampler writes the answer marker.
+
+    @model_validator(mode="after")
+    def _leaves_room_for_an_answer(self) -> Self:
+        if self.rationale_budget >= self.max_response_length:
+            raise InputError(
+                "policy.rationale_budget leaves no room for an answer. Set it below "
+                f"policy.max_response_length, which is {self.max_response_length}."
+            )
+        return self
+
+
+class SftConfig(SupervisedConfig, frozen=True):
+    min_score: Count = 4  # Without demonstration records, imitate responses this good.
+    grounded_only: bool = True  # And put only grounded rationales before them.
+
+
+class DpoConfig(SupervisedConfig, frozen=True):
+    learning_rate: Amount = 1e-6
+    beta: Positive = 0.1  # Scales the log-ratio to the starting policy.
+
+
+class CalibrationConfig(Block, frozen=True):
+    method: Method = "iqr"  # Of the scale; none keeps raw scores.
+    temperature: Positive = 1.0  # Multiplies the scale.
+    floor: Positive = 1e-3  # The least scale.
+    source: Literal["validation", "rollouts"] = "validation"  # The responses to fit on.
+
+
+class GrpoConfig(TrainerConfig, frozen=True):
+    batch_size: Size = 64
+    eval_every: Free[Count] = 20
+    eval_prompts: Free[Count] = 256
+    learning_rate: Amount = 1e-6
+    schedule: Decay = "constant"
+    reward_model: str = ""  # A folder or hub name, in place of this workdir's.
+    ngs_model: str = ""  # Likewise for NGS.
+    responses: Free[Size] = 65536  # The budget, in sampled responses.
+    group_size: int = Field(default=8, ge=2)  # Responses a prompt.
+    temperature: Positive = 1.0  # Of sampling, and of every log-probability.
+    top_k: Count = 0  # Sample from this many tokens.
+    top_p: float = Field(default=1.0, gt=0, le=1)  # Or from the fewest with this much probability.
+    ngs_weight: Amount = 0.1  # λ.
+    convex_mix: bool = False  # Weigh the cultural reward by 1 - λ.
+    invalid_margin: Amount = 0.05  # How far below its group's worst an invalid output is.
+    signal_threshold: Amount = 1e-4  # A group whose rewards differ by no more has no advantage.
+    divide_by_std: bool = True  # Of the group's rewards. Dr. GRPO does not.
+    normalisation: Literal["token", "sequence", "constant"] = "token"  # DAPO, GRPO, Dr. GRPO.
+    clip_low: BelowOne = 0.2  # ε below a ratio of 1.
+    clip_high: Amount = 0.2  # ε above.
+    kl_weight: Amount = 0.01  # β. At 0 no reference model is loaded.
+    importance_cap: Amount = 0.0  # Caps the weight π_old / π_sampler. Carry-over takes 2 for 0.
+    max_staleness: Later[Count] = 0  # Steps for which a group may be carried over, unfinished.
+    minibatch_size: Count = 0  # Prompts an optimiser update.
+    updates_per_rollout: Size = 1  # Passes over each rollout.
+    rollout_micro_batch_size: Free[Count] = 0  # Caps the slots at this many prompts' responses.
+    score_micro_batch_size: Free[Count] = 0  # As micro_batch_size, for the scorers.
+    reward_path: Literal["auto", "host"] = "auto"  # host retokenises even where it need not.
+
+    @model_validator(mode="after")
+    def _has_whole_minibatches(self) -> Self:
+        size, whole = self.minibatch_size, self.batch_size
+        if 0 < size < whole and whole % size:
+            divisors = [n for n in range(1, whole + 1) if whole % n == 0]
+            raise InputError(
+                f"grpo.minibatch_size is {size}, but must divide grpo.batch_size = {whole}. "
+                f"Try --config.grpo.minibatch_size={min(divisors, key=lambda n: abs(n - size))}"
+            )
+        return self
+
+
+BLOCKS: dict[str, type[Block]] = {
+    "rm": RmConfig,
+    "ngs": NgsConfig,
+    "policy": PolicyConfig,
+    "sft": SftConfig,
+    "dpo": DpoConfig,
+    "calibration": CalibrationConfig,
+    "grpo": GrpoConfig,
+}

@@ -1,0 +1,85 @@
+"""What the models under test share: settings, stores, and room on the devices."""
+
+import collections
+import copy
+import functools
+import json
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
+
+from crisp_jax.config.evaluation import EvalConfig
+from crisp_jax.config.training import PolicyConfig
+from crisp_jax.evals.memo import Memo
+from crisp_jax.statistics import estimates
+from crisp_jax.training.run import Run
+from data_gen.records import content_id
+
+T = TypeVar("T")
+
+
+class Workbench:
+    """The part of a `Session` that names no model.
+
+    Attributes:
+        llm: that block of the config, as the chat client takes it.
+        templates: the folder of the user's own prompts, if any.
+        folder: WORKDIR/eval, which holds results and everything generated or judged.
+        cuts: by model, the requests in which a text was cut to fit.
+    """
+
+    def __init__(
+        self, run: Run, settings: EvalConfig, policy: PolicyConfig, llm: ConfigDict
+    ) -> None:
+        self.run, self.settings, self.policy, self.llm = run, settings, policy, llm
+        self.seed, self.runtime, self.templates = run.shared.seed, run.runtime, llm.prompts
+        self.folder = run.workdir / "eval"
+        self.cuts: dict[str, set[str]] = collections.defaultdict(set)
+        self._loaded: dict[Hashable, Any] = {}
+        self._made: dict[Hashable, Any] = {}
+
+    def limited(self, items: Sequence[T], limit: int = 0) -> list[T]:
+        """At most `eval.limit` items, and `limit`, in order. A higher limit keeps a lower's."""
+        most = min(n for n in (self.settings.limit, limit, len(items) + 1) if n)
+        order = sorted(range(len(items)), key=lambda i: content_id(f"{self.seed} {i}"))
+        return [items[i] for i in sorted(order[:most])]
+
+    def mean(self, values: ArrayLike, clusters: Sequence[Hashable]) -> estimates.Estimate:
+        """`estimates.mean`, with the config's number of resamples."""
+        return estimates.mean(values, clusters, resamples=self.settings.resamples)
+
+    @functools.cached_property
+    def weights(self) -> dict[str, str]:
+        """The fingerprint of each model trained in this workdir."""
+        folders = {stage: self.run.trained(stage) for stage in self.run.models}
+        return {stage: folder.files.fingerprint() for stage, folder in folders.items() if folder}
+
+    def client_config(self, role: str, **settings: Any) -> ConfigDict:
+        """The `llm` block with some of a role's settings replaced, for calls to that role."""
+        config = copy.deepcopy(self.llm).unlock()
+        config.roles[role].update(settings)
+        # The others are never called, and may lack a model or a key. Their prices still count.
+        for other in set(config.roles) - {role}:
+            config.roles[other].update(model="unused", base_url="http://localhost")
+        return config
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returns, made only once for each key, such as a file that many read."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def memo(self, *identity: Any) -> Memo:
+        """The store for one model with one set of options."""
+        key = content_id(json.dumps([self.runtime.dtype, *identity]))
+        return self.once(key, lambda: Memo(self.folder / "computed" / key))
+
+    def loaded(self, key: Hashable, load: Callable[[], T]) -> T:
+        """A model on the devices. The one unused for longest makes room for it."""
+        if key not in self._loaded:
+            while len(self._loaded) >= self.settings.loaded_models:
+                del self._loaded[next(iter(self._loaded))]
+        self._loaded[key] = self._loaded.pop(key, None) or load()
+        return self._loaded[key]

@@ -1,0 +1,39 @@
+"""The model families. Each is a module, named after its `model_type`, that has two names.
+
+`NAME` starts the names of transformers' classes for it, and `architecture` reads its config.
+"""
+
+import importlib
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from crisp_jax.models.architecture import Architecture
+from data_gen.common.errors import InputError
+
+FAMILIES = ("qwen3", "qwen2", "llama")
+
+
+def family(model_type: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{model_type}")
+
+
+def read_architecture(config: Mapping[str, Any], source: str = "the model") -> Architecture:
+    """Reads the contents of a config.json. `source` names it in errors."""
+    model_type = config.get("model_type")
+    if model_type not in FAMILIES:
+        raise InputError(
+            f"{source} has the architecture {model_type!r}. Use a model of one of the supported "
+            f"families: {', '.join(family(name).NAME for name in FAMILIES)}."
+        )
+    from transformers import AutoConfig  # Slow to import; it fills in the family's defaults.
+
+    try:
+        return family(model_type).architecture(AutoConfig.for_model(**config).to_dict())
+    except NotImplementedError as feature:
+        raise InputError(f"{source} uses {feature}. Use a variant without that.") from None
+    except Exception as error:  # transformers raises many kinds for a bad value.
+        raise InputError(
+            f"{source} has a bad config.json ({type(error).__name__}: "
+            f"{' '.join(str(error).split())[:200]}). Correct it, or download the model again."
+        ) from error

@@ -1,0 +1,69 @@
+"""The keys that transformers' decoder configs have in common."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from crisp_jax.models.architecture import Architecture, LayerKind
+
+Config = Mapping[str, Any]
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
+)
+
+
+def standard(config: Config, **features: bool) -> Architecture:
+    """A decoder whose layers are all alike. Raises NotImplementedError for a part that we lack."""
+    for key in _SIZES:
+        if not config[key] > 0:
+            raise ValueError(f"{key} is {config[key]}")
+    rope = config["rope_parameters"]
+    for feature, present in {
+        "quantised weights": config.get("quantization_config"),
+        "sliding-window attention": "sliding_attention" in (config.get("layer_types") or ()),
+        f"the activation {config['hidden_act']}": config["hidden_act"] != "silu",
+        f"{rope['rope_type']} rope scaling": rope["rope_type"] not in _ROPE_TYPES,
+    }.items():
+        if present:
+            raise NotImplementedError(feature)
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    frequencies, scale = _rope(rope, head_size)
+    return Architecture(
+        vocab_size=config["vocab_size"],
+        width=config["hidden_size"],
+        mlp_width=config["intermediate_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_size=head_size,
+        norm_eps=config["rms_norm_eps"],
+        tied=config["tie_word_embeddings"],
+        kinds=(LayerKind(tuple(frequencies.tolist()), scale),) * config["num_hidden_layers"],
+        **features,
+    )
+
+
+def _rope(rope: Mapping[str, Any], head_size: int) -> tuple[np.ndarray, float]:
+    """The rotary frequencies, and the scale of the rotation."""
+    index = np.arange(head_size // 2)
+    frequencies = float(rope["rope_theta"]) ** (-2 * index / head_size)
+    if rope["rope_type"] == "default":
+        return frequencies, 1.0
+    # Each scaling slows some frequencies by `factor`; `slowed` says how fully.
+    factor, scale = rope["factor"], 1.0
+    slowed = np.ones_like(frequencies)
+    if rope["rope_type"] == "llama3":
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        slowed = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1, 0])
+    elif rope["rope_type"] == "yarn":
+        turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
+        periods = rope["original_max_position_embeddings"] / (2 * math.pi * turns)
+        first, last = head_size / 2 * np.log(periods) / math.log(rope["rope_theta"])
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        slowed = np.interp(index, [max(first, 0), min(last, head_size - 1)], [0, 1])
+        scale = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
+    return frequencies * (1 - slowed + slowed / factor), scale

@@ -1,0 +1,179 @@
+"""Model folders. Ours are transformers folders with a crisp.json beside the weights."""
+
+import copy
+import functools
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from etils import epath
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from crisp_jax.models.chat import Chat
+from crisp_jax.models.decoder import Decoder, Tuning
+from crisp_jax.models.families import family, read_architecture
+from crisp_jax.models.io.sources import fetch_model
+from crisp_jax.models.io.weights import WeightFiles, load_weights, save_weights
+from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.workdir.files import parse, read_json, write_json
+from data_gen.common.errors import InputError
+
+NOTES_FILE = "crisp.json"
+CALIBRATION_FILE = "calibration.json"
+NOTES_VERSION = 1
+_GENERATION_FILE = "generation_config.json"
+_LABELS = {1: ["score"], 2: ["ungrounded", "grounded"]}
+
+
+class _Notes(BaseModel, extra="allow"):
+    """crisp.json: how the model was asked in training. Each reader has its own defaults."""
+
+    max_prompt_length: PositiveInt | None = None
+    max_response_length: PositiveInt | None = None
+    rationale_budget: NonNegativeInt | None = None
+    format: Literal["think", "headings", "plain"] | None = None
+    instruction: str | None = None
+
+
+class _Ends(BaseModel):
+    """What is read from config.json and generation_config.json alike."""
+
+    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
+
+
+class ModelFolder:
+    """A model by folder, `gs://` path or hub name. Weights are fetched only when asked for."""
+
+    def __init__(self, name: epath.PathLike) -> None:
+        self.name = str(name)
+        self.path = fetch_model(self.name, weights=False)
+        stored = self.path / "config.json"
+        self.config = read_json(stored) if stored.exists() else {}
+        if "model_type" not in self.config:
+            raise InputError(
+                f"{self.name} holds no config.json with a model_type. Give a model's folder, such "
+                "as WORKDIR/rm or WORKDIR/policy once that stage has finished."
+            )
+        self.arch = read_architecture(self.config, self.name)
+        stored = self.path / NOTES_FILE
+        notes = read_json(stored, NOTES_VERSION) if stored.exists() else {}
+        self.notes = parse(stored, notes, _Notes).model_dump(exclude_none=True)
+
+    @property
+    def labels(self) -> int:
+        """The outputs of its classifier head; 0 for a language model."""
+        if "ForSequenceClassification" not in str(self.config.get("architectures")):
+            return 0
+        return len(self.config.get("id2label") or ()) or self.config.get("num_labels", 2)
+
+    def require_labels(self, labels: int, role: str) -> "ModelFolder":
+        """Refuses a model of the wrong kind for `role`."""
+        if self.labels != labels:
+            kinds = {0: "a language model", 1: "a reward model", 2: "a two-class model"}
+            raise InputError(
+                f"{self.name} is {kinds.get(self.labels, 'a many-class model')}, but {role} must "
+                f"be {kinds[labels]}, such as WORKDIR/{('policy', 'rm', 'ngs')[labels]}."
+            )
+        return self
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        from transformers import AutoTokenizer  # Slow to import.
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            tokenizer("?")  # Some bad settings show only in use.
+        except Exception as error:  # For a damaged file, tokenizers raises a bare Exception.
+            raise InputError(
+                f"{self.name} has no usable tokenizer ({' '.join(str(error).split())[:200]}). "
+                "Save one into its folder with the tokenizer's save_pretrained."
+            ) from error
+        if tokenizer.vocab_size > self.arch.vocab_size:
+            raise InputError(
+                f"{self.name} has a tokenizer of {tokenizer.vocab_size} tokens, and weights for "
+                f"{self.arch.vocab_size}. Put the model's own tokenizer in its folder."
+            )
+        tokenizer.init_kwargs.pop("auto_map", None)  # No code goes into a folder that we save.
+        return Chat(tokenizer)
+
+    @functools.cached_property
+    def files(self) -> WeightFiles:
+        return WeightFiles(fetch_model(self.name, weights=True))
+
+    @functools.cached_property
+    def end_ids(self) -> tuple[int, ...]:
+        """Every token that ends a turn: the configs', the tokenizer's and the chat template's."""
+        found: list[Any] = [i for i in self.chat.reply_suffix if i in self.chat.control_ids][:1]
+        found.append(self.chat.tokenizer.eos_token_id)
+        for path in filter(Path.exists, (self.path / "config.json", self.path / _GENERATION_FILE)):
+            ids = parse(path, read_json(path), _Ends).eos_token_id
+            found += ids if isinstance(ids, list) else [ids]
+        return tuple(i for i in dict.fromkeys(found) if i is not None)
+
+    def load(
+        self,
+        runtime: Runtime,
+        *,
+        labels: int | None = None,
+        tuning: Tuning | None = None,
+        seed: int = 0,
+    ) -> Decoder:
+        """The model on the mesh: frozen and with its own head, unless the arguments say else."""
+        labels = self.labels if labels is None else labels
+        model = Decoder(self.arch, labels=labels, tuning=tuning, dtype=runtime.dtype)
+        return load_weights(model, self.files, runtime, seed=seed)
+
+    def save(
+        self,
+        model: Decoder,
+        output: epath.PathLike,
+        notes: Mapping[str, Any],
+        *,
+        dtype: str = "float32",
+    ) -> None:
+        """Writes `model`, which descends from this one, as a folder that transformers loads.
+
+        config.json comes last, so that a folder that has one is whole. Every host must call it.
+        """
+        folder = epath.Path(output)
+
+        def clear() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "config.json").unlink(missing_ok=True)
+
+        on_leader(clear)
+        save_weights(model, folder, dtype=dtype)
+        labels = 0 if model.score is None else model.score.weight.shape[0]
+        on_leader(lambda: self._write_description(folder, labels, notes, dtype))
+
+    def _write_description(
+        self, folder: epath.Path, labels: int, notes: Mapping[str, Any], dtype: str
+    ) -> None:
+        dropped = ("torch_dtype", "id2label", "label2id", "num_labels", "auto_map")
+        config = {key: value for key, value in self.config.items() if key not in dropped}
+        task = "SequenceClassification" if labels else "CausalLM"
+        kind = f"{family(config['model_type']).NAME}For{task}"
+        config |= {"architectures": [kind], "dtype": dtype}
+        tokenizer = copy.deepcopy(self.chat.tokenizer)
+        if labels:
+            names = _LABELS[labels]
+            config["id2label"] = dict(enumerate(names))
+            config["label2id"] = {name: i for i, name in enumerate(names)}
+            config["pad_token_id"] = tokenizer.pad_token_id = self._classifier_pad_id()
+        else:
+            stored = self.path / _GENERATION_FILE
+            generation = read_json(stored) if stored.exists() else {}
+            write_json(folder / stored.name, generation | {"eos_token_id": list(self.end_ids)})
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save_pretrained(scratch)
+            for file in filter(Path.is_file, Path(scratch).iterdir()):
+                (folder / file.name).write_bytes(file.read_bytes())
+        write_json(folder / NOTES_FILE, {**notes, "version": NOTES_VERSION})
+        write_json(folder / "config.json", config)
+
+    def _classifier_pad_id(self) -> int:
+        """transformers reads the last token that isn't padding, so the two must differ."""
+        candidates = [self.chat.tokenizer.pad_token_id, *sorted(self.chat.control_ids)]
+        return next(i for i in candidates if i not in (None, *self.chat.reply_suffix[-1:]))

@@ -1,0 +1,174 @@
+"""Weights in and out of safetensors files, a shard at a time."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+from etils import epath
+from flax import nnx
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save as serialise
+
+from crisp_jax.models.decoder import Decoder, map_weights, named_weights
+from crisp_jax.parallel.hosts import is_leader, to_host
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.workdir.files import parse, read_json
+from data_gen.common.errors import InputError
+
+INDEX_FILE = "model.safetensors.index.json"
+_FILE_BYTES = 2 << 30
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, Annotated[str, Field(pattern=r"^[^/\\]+$")]]  # Files in this folder.
+
+
+class WeightFiles:
+    """The tensors of a local model folder. They are mapped, and read only when sliced."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        names = {"model.safetensors"}
+        if (folder / INDEX_FILE).exists():
+            index = parse(folder / INDEX_FILE, read_json(folder / INDEX_FILE), _Index)
+            names = set(index.weight_map.values())
+        self.tensors: dict[str, Any] = {}
+        for name in sorted(names):
+            try:
+                file = safe_open(folder / name, framework="numpy")
+            except (OSError, SafetensorError) as error:
+                raise InputError(
+                    f"{folder / name} is missing or damaged ({error}). Download or export the "
+                    "model again, as safetensors: pickled weights are never loaded."
+                ) from error
+            self.tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        tensor = self.tensors.get(name)
+        if tensor is None or tuple(tensor.get_shape()) != shape:
+            raise InputError(
+                f"{self.folder} has no weight {name} of shape {shape}, which its config.json "
+                "implies. Download or export the model again."
+            )
+        return tensor[index]
+
+    def fingerprint(self) -> str:
+        """A hash of every tensor's first rows: enough to tell one training run from another."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            rows = tensor[: min(4, tensor.get_shape()[0])]
+            digest.update(name.encode() + rows.astype(np.float32).tobytes())
+        return digest.hexdigest()[:16]
+
+
+def shard_abstract(model: Decoder, runtime: Runtime) -> Decoder:
+    """An abstract model whose shapes carry their shardings."""
+
+    def place(_: str, v: nnx.Variable) -> jax.ShapeDtypeStruct:
+        shape, dtype = v.get_value().shape, v.get_value().dtype
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=runtime.sharding(shape, v.axes))
+
+    return map_weights(place, model)
+
+
+def load_weights(
+    model: Decoder, files: WeightFiles | None, runtime: Runtime, *, seed: int = 0
+) -> Decoder:
+    """Fills an abstract model, each host reading only its own shards.
+
+    Adapters, and a classifier head that the files lack, start fresh. With no files, all does.
+    """
+
+    def fill(name: str, v: nnx.Variable) -> jax.Array:
+        spec = v.get_value()
+        stored = _stored_names(model, name)
+        new_head = name == "score.weight" and isinstance(v, nnx.Param) and not _has(files, name, v)
+        if files is None or new_head or ".lora_" in name:
+            fresh = _fresh(name, spec.shape, seed).astype(spec.dtype)
+            return jax.make_array_from_callback(spec.shape, spec.sharding, lambda i: fresh[i])
+
+        def read(index: Any) -> np.ndarray:
+            if not name.startswith("stacks."):
+                return files.read(stored[0], spec.shape, index).astype(spec.dtype)
+            layers = [files.read(layer, spec.shape[1:], index[1:]) for layer in stored]
+            return np.stack(layers, dtype=spec.dtype, casting="unsafe")
+
+        return jax.make_array_from_callback(spec.shape, spec.sharding, read)
+
+    return map_weights(fill, shard_abstract(model, runtime))
+
+
+def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") -> None:
+    """Writes transformers' weight files, with adapters merged. Every host must call it."""
+    pending: dict[str, np.ndarray] = {}
+    weight_map: dict[str, str] = {}
+    total = 0
+
+    def flush(file: str) -> None:
+        (folder / file).write_bytes(serialise(pending, metadata={"format": "pt"}))
+        weight_map.update(dict.fromkeys(pending, file))
+        pending.clear()
+
+    for name, tensor in _stored_tensors(model):
+        if not is_leader():
+            continue
+        if sum(x.nbytes for x in pending.values()) > _FILE_BYTES:
+            flush(f"model-{len(set(weight_map.values())):05}.safetensors")
+        pending[name] = np.ascontiguousarray(tensor, dtype)
+        total += pending[name].nbytes
+    if not is_leader():
+        return
+    if weight_map:
+        flush(f"model-{len(set(weight_map.values())):05}.safetensors")
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=1))
+        (folder / "model.safetensors").unlink(missing_ok=True)
+    else:
+        flush("model.safetensors")
+        (folder / INDEX_FILE).unlink(missing_ok=True)
+
+
+def _stored_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
+    """Fetches one kind of weight at a time, so that no host holds the whole model."""
+    weights = {name: v.get_value() for name, v in named_weights(model).items()}
+    scale = model.stacks[-1].mlp.up_proj.lora_scale
+    for name, value in weights.items():
+        if ".lora_" in name:
+            continue
+        stem, stacked = name.removesuffix("weight"), name.startswith("stacks.")
+        a, b = to_host([weights.get(f"{stem}lora_{side}") for side in "ab"])
+        whole = to_host(value) if value.is_fully_addressable or not stacked else None
+        for i, stored in enumerate(_stored_names(model, name)):
+            tensor = to_host(value[i]) if whole is None else whole[i] if stacked else whole
+            if a is not None and b is not None:
+                tensor = tensor.astype(np.float32) + scale * b[i] @ a[i]
+            yield stored, np.asarray(tensor)
+
+
+def _stored_names(model: Decoder, name: str) -> list[str]:
+    """transformers' names for one of our weights: one for each layer of a stack."""
+    if not name.startswith("stacks."):
+        return [name if name.startswith(("score.", "lm_head.")) else f"model.{name}"]
+    _, stack, rest = name.split(".", 2)
+    first = sum(model.depths[: int(stack)])
+    return [f"model.layers.{first + i}.{rest}" for i in range(model.depths[int(stack)])]
+
+
+def _has(files: WeightFiles | None, name: str, v: nnx.Variable) -> bool:
+    tensor = files.tensors.get(name) if files else None
+    return tensor is not None and tuple(tensor.get_shape()) == v.get_value().shape
+
+
+def _fresh(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    if name.endswith("norm.weight"):
+        return np.ones(shape, np.float32)
+    if name.endswith(("bias", "lora_b", "score.weight")):
+        return np.zeros(shape, np.float32)
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5

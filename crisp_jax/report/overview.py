@@ -1,0 +1,162 @@
+"""The top of the report: one run's main figures, or several runs side by side."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crisp_jax.evals.results import STEP, Cell, Chart, Figure, Result, Series, Table
+from crisp_jax.report.runs import StoredRun
+from crisp_jax.statistics.estimates import Estimate, mean
+
+# The trainers' main figures: each one's label, and what it is shown against.
+_TRAINED = {
+    "rm.pair_accuracy": ("Pair accuracy", "rm.length_baseline", "by length alone"),
+    "ngs.macro_f1": ("NGS macro-F1", "", ""),
+    "policy.reward_after": ("Policy reward", "policy.reward_before", "before GRPO"),
+    "policy.compliance_after": ("Norms kept", "policy.compliance_before", "before GRPO"),
+}
+_AXES = {"grpo.ngs_weight": "λ"}
+_NOT_SETTINGS = ("eval.", "llm.", "logging.", "checkpoint.", "stages", "init_from")
+
+
+class Card(NamedTuple):
+    key: str
+    label: str
+    estimate: Estimate
+    against: Estimate | None = None
+    against_label: str = ""
+
+
+def cards(run: StoredRun) -> list[Card]:
+    """A run's main figures."""
+    estimates = {key: figure.estimate for key, figure in run.figures.items()}
+    found = [
+        Card(key, label, estimates[key], estimates.get(other), other_label)
+        for key, (label, other, other_label) in _TRAINED.items()
+        if key in estimates and not (key == "rm.pair_accuracy" and "pairs" in run.results)
+    ]
+    for name, result in run.results.items():
+        for figure in filter(lambda figure: figure.headline, result.figures):
+            against = estimates.get(f"{name}.{figure.against}")
+            other = figure.against.partition(".")[0]
+            key = f"{name}.{figure.key}"
+            found.append(Card(key, figure.label, figure.estimate, against, f"for {other}"))
+    return found
+
+
+def side_by_side(runs: Sequence[StoredRun]) -> Result:
+    """Each main figure of each run, against the first run and against any swept number."""
+    labels = {card.key: card.label for run in runs for card in cards(run)}
+    varied = [
+        key
+        for key in runs[0].config
+        if len({str(run.config.get(key)) for run in runs}) > 1 and not key.startswith(_NOT_SETTINGS)
+    ]
+    result = Result(title="Runs side by side", cluster="")
+    rows: list[list[Cell]] = [
+        [run.name, *(_estimate(run.figures.get(key)) for key in labels)] for run in runs
+    ]
+    result.blocks.append(Table(title="Main figures", columns=["Run", *labels.values()], rows=rows))
+    _add_differences(result, runs, labels)
+    axes = [k for k in varied if k != "seed" and all(_is_number(r.config.get(k)) for r in runs)]
+    for axis in axes[:2]:
+        others = [key for key in varied if key not in (axis, "seed")]
+        charts = [_sweep(runs, axis, others, key, label) for key, label in labels.items()]
+        result.blocks += [chart for chart in charts if chart]
+    result.blocks += _by_checkpoint(runs)
+    if varied:
+        rows = [[key, *(str(run.config.get(key)) for run in runs)] for key in varied]
+        columns = ["Key", *(run.name for run in runs)]
+        result.blocks.append(Table(title="What differs", columns=columns, rows=rows, folded=True))
+    if any(key.endswith("reward_after") for key in labels):
+        result.notes.append(
+            "A policy's reward depends on its own reward model and λ, so it can't rank runs that "
+            "differ in those. Compare them by a judged figure."
+        )
+    return result
+
+
+def paired_difference(figure: Figure | None, first: Figure | None) -> Estimate | None:
+    """The mean difference over the items that both figures have."""
+    shared = [key for key in figure.items if key in first.items] if figure and first else []
+    if not (figure and first and shared):
+        return None
+    differences = [figure.items[key][1] - first.items[key][1] for key in shared]
+    return mean(differences, [first.items[key][0] for key in shared])
+
+
+def _add_differences(result: Result, runs: Sequence[StoredRun], labels: dict[str, str]) -> None:
+    first = runs[0]
+    rows: list[list[Cell]] = []
+    for run in runs[1:]:
+        for key, label in labels.items():
+            if estimate := paired_difference(run.figures.get(key), first.figures.get(key)):
+                result.add(f"{run.name}.{key}", f"{label}, {run.name} less {first.name}", estimate)
+                rows.append([run.name, label, estimate, estimate.n])
+    if rows:
+        result.blocks.append(
+            Table(
+                title=f"Against {first.name}",
+                columns=["Run", "Figure", "Difference", "Items"],
+                rows=rows,
+                caption="Paired over the items that both runs have. The intervals cover the "
+                "choice of questions, not the luck of a training run.",
+                folded=len(rows) > 12,
+            )
+        )
+
+
+def _by_checkpoint(runs: Sequence[StoredRun]) -> list[Chart]:
+    """Each measure that was drawn across checkpoints, with all runs in one frame."""
+    charts: dict[str, Chart] = {}
+    for run in runs:
+        for result in run.results.values():
+            for block in result.blocks:
+                if isinstance(block, Chart) and block.x_label == STEP:
+                    title = f"{result.title}: {block.title}"
+                    empty = block.model_copy(update={"title": title, "series": []})
+                    own = block.series[-1].model_copy(update={"label": run.name})
+                    charts.setdefault(title, empty).series.append(own)
+    return list(charts.values())
+
+
+def _sweep(
+    runs: Sequence[StoredRun], axis: str, others: list[str], key: str, label: str
+) -> Chart | None:
+    lines: dict[str, dict[float, list[Estimate]]] = {}
+    for run in runs:
+        if (estimate := _estimate(run.figures.get(key))) and estimate.value is not None:
+            name = ", ".join(f"{k.rpartition('.')[2]}={run.config.get(k)}" for k in others)
+            lines.setdefault(name, {}).setdefault(run.config[axis], []).append(estimate)
+    groups = [group for line in lines.values() for group in line.values()]
+    if len({group[0].value for group in groups}) < 2:  # Such as a reward model that all share.
+        return None
+    series = [
+        Series(label=name, x=sorted(line), y=[_over_seeds(line[x]) for x in sorted(line)])
+        for name, line in lines.items()
+    ]
+    seeds = "Where a setting has several seeds: their mean, from the lowest to the highest."
+    name = _AXES.get(axis, axis)
+    return Chart(
+        kind="lines",
+        title=f"{label} by {name}",
+        series=series,
+        x_label=name,
+        caption=seeds if any(len(group) > 1 for group in groups) else "",
+    )
+
+
+def _over_seeds(estimates: list[Estimate]) -> Estimate:
+    if len(estimates) == 1:
+        return estimates[0]
+    values = np.array([estimate.value for estimate in estimates], float)
+    return Estimate(value=values.mean(), low=values.min(), high=values.max(), n=len(values))
+
+
+def _estimate(figure: Figure | None) -> Estimate | None:
+    return figure.estimate if figure else None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

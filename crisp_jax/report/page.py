@@ -1,0 +1,107 @@
+"""Writes the report and its spreadsheets."""
+
+import collections
+import itertools
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from etils import epath
+from markupsafe import Markup
+
+from crisp_jax.evals.results import Figure, Result
+from crisp_jax.report import overview, training
+from crisp_jax.report.charts import draw
+from crisp_jax.report.runs import Contents, StoredRun, read_runs
+from crisp_jax.statistics.estimates import Estimate
+from crisp_jax.workdir.files import write_text
+from data_gen.records.spreadsheet import write_csv
+
+_MOST_DETAILED = 12  # Runs whose own sections a comparison holds.
+_FACTS = {
+    "data.path": "Data",
+    "rm.model": "Reward backbone",
+    "policy.model": "Policy",
+    "seed": "Seed",
+}
+
+
+def write_page(folders: list[epath.Path], page: epath.Path, contents: Contents) -> None:
+    runs, waiting = read_runs(folders, contents)
+    several = overview.side_by_side(runs) if len(runs) > 1 else None
+    title = folders[0].name if len(folders) == 1 else f"{len(runs)} runs"
+    figures = [_row(run.name, *pair) for run in runs for pair in run.figures.items()]
+    figures += [_row("difference", f.key, f) for f in (several.figures if several else [])]
+    samples = [{"run": run.name} | row for run in runs for row in run.samples]
+    write_text(
+        page, _render(title, runs, several, training.curves(runs, contents.trainers), waiting)
+    )
+    write_csv(page.with_suffix(".csv"), figures)
+    if samples:
+        write_csv(page.with_name(f"{page.stem}-samples.csv"), samples)
+
+
+def _row(run: str, key: str, figure: Figure) -> dict[str, Any]:
+    numbers = figure.estimate.model_dump() | {"n": figure.estimate.n or None}
+    return {"run": run, "key": key, "label": figure.label} | numbers
+
+
+def _sections(run: StoredRun) -> list[Result]:
+    return [*run.results.values(), *filter(None, [training.samples(run)])]
+
+
+def _render(
+    title: str,
+    runs: list[StoredRun],
+    several: Result | None,
+    curves: Result | None,
+    waiting: list[str],
+) -> str:
+    salts = itertools.count()
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["svg"] = lambda block, width: Markup(
+        draw(block, str(next(salts)), width=width)
+    )
+    environment.filters["number"] = format_number
+    environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
+    run = runs[0]
+    sections = [several] if several else _sections(run)
+    warnings = collections.Counter(w for section in sections for w in section.warnings)
+    facts = {
+        label: run.config[key]
+        for key, label in _FACTS.items()
+        if all(key in each.config and each.config[key] == run.config.get(key) for each in runs)
+        and (key.partition(".")[0] in ("data", "seed", *run.metrics))
+    }
+    return environment.get_template("page.html.jinja").render(
+        title=title,
+        facts=facts,
+        cards=[] if several else overview.cards(run),
+        sections=[*sections, *filter(None, [curves])],
+        runs={each.name: _sections(each) for each in runs[:_MOST_DETAILED]} if several else {},
+        left_out={k: why for k, why in run.left_out.items() if all(k in r.left_out for r in runs)},
+        more_runs=max(0, len(runs) - _MOST_DETAILED),
+        waiting=waiting,
+        shared_warnings=[] if several else [w for w, times in warnings.items() if times > 1],
+    )
+
+
+def format_number(number: float | None, like: Estimate | None = None, counts: bool = True) -> str:
+    """A number, with the digits that suit the estimate that it is part of.
+
+    A bare whole number is shown as a count, unless `counts` is off.
+    """
+    if number is None:
+        return "–"
+    bare = like is None or (not like.n and like.low is None)
+    if counts and bare and float(number).is_integer():
+        return f"{int(number):,}".replace("-", "−")
+    size = max(abs(x or 0) for x in ((like.value, like.low, like.high) if like else (number,)))
+    digits = 3 if size <= 1 else 2 if size < 10 else 1
+    return f"{round(number, digits) + 0.0:,.{digits}f}".replace("-", "−")

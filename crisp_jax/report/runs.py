@@ -1,0 +1,117 @@
+"""Reads what runs and sweeps left in their folders."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from crisp_jax.evals.results import Figure, Index, Result
+from crisp_jax.statistics.estimates import Estimate
+from crisp_jax.workdir.files import check_version, read_json
+from crisp_jax.workdir.metrics import SAMPLES_FILE, SAMPLES_VERSION, read_metrics
+from crisp_jax.workdir.results import VERSION as RUN_VERSION
+from crisp_jax.workdir.stage import trained_settings
+from crisp_jax.workdir.sweep import MAX_RUNS, SWEEP_FILE, trial_names
+from data_gen.common.errors import InputError
+from data_gen.common.settings import flatten
+from data_gen.records import read_rows
+
+
+class Contents(NamedTuple):
+    """What a report looks for, in order."""
+
+    trainers: Mapping[str, str]  # Each one's title, by its folder.
+    evaluations: Sequence[str]
+
+
+@dataclasses.dataclass
+class StoredRun:
+    """One workdir.
+
+    Attributes:
+        config: by dotted key.
+        figures: by their keys in results.json: first the trainers', then the evaluations'.
+        left_out: by evaluation, why it has no result.
+    """
+
+    name: str
+    config: dict[str, Any]
+    figures: dict[str, Figure]
+    results: dict[str, Result]
+    left_out: dict[str, str]
+    metrics: dict[str, list[dict[str, Any]]]
+    samples: list[dict[str, Any]]
+
+
+def read_runs(
+    workdirs: Sequence[epath.Path], contents: Contents
+) -> tuple[list[StoredRun], list[str]]:
+    """The runs in these workdirs and sweeps, and the names of trials that have not started."""
+    folders, waiting = [], []
+    for workdir in workdirs:
+        if (workdir / SWEEP_FILE).exists():
+            for name in trial_names(workdir):
+                if (workdir / name / "config.json").exists():
+                    folders.append(workdir / name)
+                else:
+                    waiting.append(name)
+        elif (workdir / "config.json").exists():
+            folders.append(workdir)
+        else:
+            raise InputError(f"{workdir} is not a workdir or a sweep. Give one that crisp made.")
+    folders = list(dict.fromkeys(folders))
+    if not 0 < len(folders) <= MAX_RUNS:
+        raise InputError(f"A report shows 1 to {MAX_RUNS} runs, and {len(folders)} were found.")
+    names = [folder.name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [f"{folder.parent.name}/{folder.name}" for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in folders]
+    return [_read_run(*pair, contents) for pair in zip(names, folders, strict=True)], waiting
+
+
+def _read_run(name: str, folder: epath.Path, contents: Contents) -> StoredRun:
+    config = read_json(folder / "config.json", RUN_VERSION).get("config")
+    if not isinstance(config, dict):
+        raise InputError(f"{folder} is not a workdir, though it may be a model's folder in one.")
+    for stage in contents.trainers:  # A later command may have stored another config.
+        config |= trained_settings(folder / stage)
+    index = Index.load(folder / "eval")
+    # A user's own evaluation is shown too, though this process may not have registered it.
+    order = dict.fromkeys([*contents.evaluations, *index.evaluations])
+    files = {key: folder / "eval" / f"{key}.json" for key in order}
+    results = {key: Result.load(file) for key, file in files.items() if file.exists()}
+    recorded = folder / "results.json"
+    numbers = read_json(recorded, RUN_VERSION) if recorded.exists() else {}
+    figures = {
+        key: Figure(
+            key=key,
+            label=key,
+            estimate=Estimate(
+                value=value, low=numbers.get(f"{key}.low"), high=numbers.get(f"{key}.high")
+            ),
+        )
+        for key, value in numbers.items()
+        if isinstance(value, int | float)
+        and "." in key
+        and key.partition(".")[0] not in order
+        and not key.endswith((".low", ".high"))
+    }
+    for key, result in results.items():
+        figures |= {f"{key}.{figure.key}": figure for figure in result.figures}
+        now = index.weights
+        if changed := [stage for stage, then in result.weights.items() if now.get(stage) != then]:
+            result.warnings.append(f"This was measured before {changed[0]} was trained further.")
+    reasons = index.left_out
+    left_out = {
+        key: reasons.get(key, f"Run `crisp eval {key}`.") for key in order if key not in results
+    }
+    metrics = {stage: rows for stage in contents.trainers if (rows := read_metrics(folder / stage))}
+    stored = folder / "policy" / SAMPLES_FILE
+    samples = [row for _, row in read_rows(stored)] if stored.exists() else []
+    for row in samples:
+        check_version(stored, row, SAMPLES_VERSION)
+    flat = {key: json.dumps(v) if isinstance(v, list) else v for key, v in flatten(config)}
+    return StoredRun(name, flat, figures, results, left_out, metrics, samples)

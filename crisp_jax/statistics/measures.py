@@ -1,0 +1,54 @@
+"""The measures that need more than a mean."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def best_of_n(rewards: ArrayLike, quality: ArrayLike) -> np.ndarray:
+    """For N = 1, 2, ..., the expected quality of the top-rewarded one of N random candidates.
+
+    Of the C(M, N) subsets of a pool of M, C(k, N) lie within its k lowest. So a tier of tied
+    rewards with ranks a + 1 to b wins C(b, N) - C(a, N) of them, each of its members alike.
+    """
+    _, tier, sizes = np.unique(np.asarray(rewards), return_inverse=True, return_counts=True)
+    tier_quality = np.bincount(tier, np.asarray(quality, float)) / sizes
+    ends, total = [0, *np.cumsum(sizes).tolist()], len(tier)
+    return np.array(
+        [
+            np.diff([math.comb(end, n) / math.comb(total, n) for end in ends]) @ tier_quality
+            for n in range(1, total + 1)
+        ]
+    )
+
+
+def wins(first: ArrayLike, second: ArrayLike) -> np.ndarray:
+    """1 where the first is higher, 0 where it is lower, and a half for a tie."""
+    return (np.sign(np.subtract(first, second, dtype=float)) + 1) / 2
+
+
+def f1(truth: np.ndarray, said: np.ndarray, label: int) -> float:
+    """One class's F1. NaN if it is neither true nor said anywhere."""
+    total = np.sum(truth == label) + np.sum(said == label)
+    return float(2 * np.sum((truth == label) & (said == label)) / total) if total else math.nan
+
+
+def macro_f1(truth: np.ndarray, said: np.ndarray) -> float:
+    """The mean F1 of the classes that occur."""
+    return float(np.mean([f1(truth, said, label) for label in np.union1d(truth, said)]))
+
+
+def spearman(first: ArrayLike, second: ArrayLike) -> float:
+    """The correlation of the ranks, where ties share their mean rank. NaN for a constant side."""
+    from scipy import stats  # Slow to import.
+
+    ranks = stats.rankdata([first, second], axis=1)
+    return float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else math.nan
+
+
+def weighted_kappa(first: ArrayLike, second: ArrayLike) -> float:
+    """Cohen's κ with quadratic weights: 1 - squared disagreement / that of unrelated raters."""
+    a, b = np.asarray(first, float), np.asarray(second, float)
+    by_chance = a.var() + b.var() + (a.mean() - b.mean()) ** 2
+    return float(1 - np.mean((a - b) ** 2) / by_chance) if by_chance else math.nan

@@ -1,0 +1,28 @@
+"""What the pipeline needs of a stage."""
+
+import abc
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from crisp_jax.config.stage import Stage
+from crisp_jax.training.run import Run
+from crisp_jax.workdir.stage import StageFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(abc.ABC):
+    """A subclass has a field for each block that its stage reads."""
+
+    stage: Stage
+
+    @abc.abstractmethod
+    def __call__(self, run: Run) -> dict[str, float]:
+        """Does the stage, or continues it, and returns its figures."""
+
+    def check(self, run: Run, coming: Collection[str]) -> None:  # noqa: B027
+        """Refuses bad inputs before any stage starts. `coming` is what those will leave."""
+
+    def folder(self, run: Run, inputs: Mapping[str, str]) -> StageFolder:
+        """Refuses settings or inputs other than those that the stage was started with."""
+        settings = dict(run.shared) | {key: getattr(self, key) for key in self.stage.reads}
+        return StageFolder(self.stage, run.results, settings, inputs)

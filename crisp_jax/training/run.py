@@ -1,0 +1,108 @@
+"""What the stages of one workdir share: the devices, the data, and each other's models."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+from etils import epath
+
+from crisp_jax.config.shared import Shared
+from crisp_jax.config.stage import Stage, Trains
+from crisp_jax.data import planted
+from crisp_jax.data.examples import Dataset
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.workdir.files import as_path
+from crisp_jax.workdir.results import Results
+from data_gen.common.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Its models go by the folders that stages leave them in, such as "rm" or "policy".
+
+    Attributes:
+        stages: all that exist, in order.
+        names: what the config says under each stage's `base` and `stand_in`.
+    """
+
+    shared: Shared
+    runtime: Runtime
+    results: Results
+    stages: Sequence[Stage]
+    names: Mapping[str, str]
+
+    @property
+    def workdir(self) -> epath.Path:
+        return self.results.workdir
+
+    @functools.cached_property
+    def models(self) -> dict[str, Trains]:
+        return {stage.leaves: stage.trains for stage in self.stages if stage.trains}
+
+    @functools.cached_property
+    def data_path(self) -> str:
+        if self.shared.data.path != planted.NAME:
+            return self.shared.data.path
+        folder = self.workdir / "planted" / "data"
+        world = self.shared.planted.select(planted.World, seed=self.shared.data.seed)
+        on_leader(lambda: world.write(folder))
+        return str(folder)
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        return self.shared.data.select(Dataset, path=self.data_path)
+
+    def trained(self, model: str) -> ModelFolder | None:
+        """The one in this workdir, or else in `init_from`."""
+        return _finished(self.workdir, model) or _finished(self.shared.init_from, model)
+
+    def start_of(self, model: str) -> ModelFolder:
+        """The weights that a model's training starts from.
+
+        These are the same model's in `init_from`; else those of the latest earlier stage with the
+        same base; else that base.
+        """
+        trains, order = self.models[model], list(self.models)
+        found = _finished(self.shared.init_from, model)
+        for earlier in reversed(order[: order.index(model)]):
+            if not found and self.models[earlier].base == trains.base:
+                found = self.trained(earlier)
+        found = found or self._named(self.names[trains.base])
+        return found if trains.labels else found.require_labels(0, "a policy")
+
+    def stand_in(self, model: str) -> str:
+        """The name of the model that the config puts in this one's place, if any."""
+        return self.names.get(self.models[model].stand_in, "")
+
+    def find(self, model: str) -> ModelFolder | None:
+        """Its stand-in, or else the trained one, if there is either."""
+        name, trains = self.stand_in(model), self.models[model]
+        found = ModelFolder(name) if name else self.trained(model)
+        return found.require_labels(trains.labels, f"this run's {model}") if found else None
+
+    def require(self, model: str) -> ModelFolder:
+        if found := self.find(model):
+            return found
+        trains, (command,) = (
+            self.models[model],
+            [s.command for s in self.stages if s.leaves == model],
+        )
+        other = f", or name one with --config.{trains.stand_in}" if trains.stand_in else ""
+        raise InputError(
+            f"{self.workdir} has no {trains.title.lower()}. Run `crisp {command}` there "
+            f"first{other}."
+        )
+
+    def _named(self, name: str) -> ModelFolder:
+        if name != planted.NAME:
+            return ModelFolder(name)
+        folder = self.workdir / "planted" / f"model-{self.shared.seed}"
+        planted.write_model(folder, self.shared.seed, self.runtime)
+        return ModelFolder(folder)
+
+
+def _finished(workdir: epath.PathLike, model: str) -> ModelFolder | None:
+    folder = as_path(workdir) / model
+    return ModelFolder(folder) if workdir != "" and (folder / "config.json").exists() else None

@@ -1,0 +1,99 @@
+"""Small files, on a disk or in a bucket. A bucket has no append, lock or atomic rename."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec.config
+from etils import epath
+from pydantic import TypeAdapter, ValidationError
+
+from data_gen.common.errors import InputError
+from data_gen.common.files import atomic_writer
+
+T = TypeVar("T")
+MAX_JSON_BYTES = 2**30
+
+# gcsfs would remember a folder's listing for ever, and so miss what another host writes there.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+
+
+def as_path(path: epath.PathLike) -> epath.Path:
+    """A path that a user gave. A shell leaves the ~ in `--flag=~/x` as it is."""
+    return epath.Path(os.path.expanduser(path))
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(epath.Path(path))
+
+
+def cache_folder() -> Path:
+    """Where compiled programs and copies of remote models are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crisp-jax"
+
+
+def write_text(path: epath.PathLike, text: str) -> None:
+    """Writes a whole file or nothing."""
+    with atomic_writer(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: epath.PathLike, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def check_writable(path: epath.Path) -> None:
+    """Refuses an output file that can't be written, before the work that would fill it."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    probe = path.with_name(f".{path.name}.writable")
+    try:
+        write_text(probe, "")
+    except InputError as error:
+        reason = getattr(error.__cause__, "strerror", None) or error
+        raise InputError(f"{path} can't be written ({reason}). Give another place.") from error
+    probe.unlink()
+
+
+def read_json(path: epath.PathLike, version: int | None = None) -> dict[str, Any]:
+    """Reads a JSON object. `version` is the newest format that the caller knows."""
+    try:
+        file = epath.Path(path)
+        if not is_remote(file) and file.stat().length > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES:,} bytes")
+        value = json.loads(file.read_bytes())
+        if not isinstance(value, dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} can't be read ({error}). Restore it, or remove it.") from error
+    if version is not None:
+        check_version(path, value, version)
+    return value
+
+
+def check_version(path: epath.PathLike, value: Mapping[str, Any], version: int) -> None:
+    """Refuses what was read from `path`, if its format is newer than `version`."""
+    stored = value.get("version", version)
+    if not isinstance(stored, int | float):
+        raise InputError(f"{path}: version is {stored!r:.80}, and not a number. Restore the file.")
+    if stored > version:
+        raise InputError(
+            f"{path} has format version {stored}, and this release reads up to {version}. "
+            "Upgrade crisp-jax."
+        )
+
+
+def parse(path: epath.PathLike, value: Any, kind: type[T], fix: str = "Restore the file") -> T:
+    """What was read from `path`, as a dataclass, a pydantic model or another type."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "missing":
+            raise InputError(f"{path} lacks {field}. {fix}.") from error
+        raise InputError(
+            f"{path}: {field} is {problem['input']!r:.80}. {problem['msg']}. {fix}."
+        ) from error

@@ -1,0 +1,85 @@
+"""The top of a workdir: results.json, and the config that was last run there."""
+
+import math
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from crisp_jax.parallel.hosts import gather_json, on_leader
+from crisp_jax.workdir.files import check_version, parse, read_json, write_json, write_text
+from data_gen.common.errors import InputError
+
+VERSION = 1
+
+
+class Results:
+    """A workdir's figures. `description` is stored beside them, unread. Every host must make it."""
+
+    def __init__(self, workdir: epath.Path, description: Mapping[str, Any]) -> None:
+        self.workdir, self._description = workdir, description
+        check_workdir(workdir)
+        on_leader(self._check_stored)
+
+    def _check_stored(self) -> None:
+        """Refuses, before any work, the files that `record` would overwrite or fail to read."""
+        if (self.workdir / "config.json").exists() and not is_workdir(self.workdir):
+            raise InputError(
+                f"{self.workdir} holds a config.json that is not a workdir's, and may be a "
+                "model's. Give a new --workdir, or the one that holds this folder."
+            )
+        self.read()
+
+    def read(self) -> dict[str, float]:
+        path = self.workdir / "results.json"
+        stored = read_json(path, VERSION) if path.exists() else {}
+        stored.pop("version", None)
+        return parse(path, stored, dict[str, float])
+
+    def record(self, figures: Mapping[str, float], *, replacing: str = "") -> None:
+        """Merges figures in, and drops older ones whose keys start with `replacing`."""
+
+        def write() -> None:
+            old = self.read().items()
+            kept = {k: v for k, v in old if not (replacing and k.startswith(replacing))}
+            kept |= {key: float(value) for key, value in figures.items()}
+            finite = {key: value for key, value in sorted(kept.items()) if math.isfinite(value)}
+            write_json(self.workdir / "results.json", {**finite, "version": VERSION})
+            resolved = {"version": VERSION, "config": self._description}
+            write_json(self.workdir / "config.json", resolved)
+
+        on_leader(write)
+
+
+def is_workdir(folder: epath.Path) -> bool:
+    path = folder / "config.json"
+    stored = read_json(path) if path.exists() else {}
+    if "config" in stored:
+        check_version(path, stored, VERSION)
+    return "config" in stored
+
+
+def check_workdir(folder: epath.Path) -> None:
+    """Refuses a folder that can't be written, or that the hosts don't share."""
+
+    def write_probe() -> str:
+        probe = folder / f".writable-{uuid.uuid4().hex}"
+        try:
+            write_text(probe, "")
+        except Exception as error:  # A bucket's client has errors of its own.
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(
+                f"The workdir {folder} can't be written ({reason}). "
+                "Give one that can, such as --workdir ~/runs/first."
+            ) from error
+        return probe.name
+
+    probe = folder / on_leader(write_probe)
+    seen = gather_json(probe.exists())
+    on_leader(probe.unlink)
+    if not all(seen):
+        raise InputError(
+            f"Host {seen.index(False)} can't see what host 0 writes to its workdir. Give all hosts "
+            "the same shared folder, such as --workdir gs://BUCKET/runs/first."
+        )

@@ -1,0 +1,1 @@
+"""Whole commands, as functions. Only these see a whole config."""

@@ -1,0 +1,38 @@
+"""Copies a model out of its workdir, with its calibration and without checkpoints or logs."""
+
+import dataclasses
+
+from etils import epath
+
+from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
+from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.rewards.calibration import Calibration
+from crisp_jax.workdir.files import as_path, check_writable
+from data_gen.common.errors import InputError, check_choice
+
+
+def export_model(model: epath.PathLike, output: epath.PathLike, *, dtype: str = "float32") -> None:
+    """Writes a model as a new folder that transformers loads, in "float32" or "bfloat16"."""
+    check_choice("--dtype", dtype, ("float32", "bfloat16"))
+    source, target = ModelFolder(model), as_path(output)
+    if source.labels > 2:
+        source.require_labels(1, "a classifier to export")
+    stored = source.path / CALIBRATION_FILE
+    calibration = Calibration.load(stored, source) if stored.exists() else None
+    source.chat.render("?")  # A bad tokenizer would otherwise leave half a folder.
+
+    def check_target() -> None:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{output} already holds files. Give a new or an empty folder.")
+        check_writable(target / "config.json")
+
+    on_leader(check_target)
+    source.save(source.load(Runtime.create(dtype=dtype)), target, source.notes, dtype=dtype)
+
+    def carry_calibration() -> None:
+        if calibration:
+            weights = ModelFolder(target).files.fingerprint()  # Rounding changes it.
+            dataclasses.replace(calibration, weights=weights).save(target / CALIBRATION_FILE)
+
+    on_leader(carry_calibration)

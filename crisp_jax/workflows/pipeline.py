@@ -1,0 +1,89 @@
+"""Runs stages in one workdir: all that a config asks for, or one alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from crisp_jax.rewards.functions import RewardFunction
+from crisp_jax.training.run import Run
+from crisp_jax.workflows.runs import open_run
+from crisp_jax.workflows.settings import Settings
+
+
+def run_pipeline(
+    config: ConfigDict, workdir: epath.PathLike, *, extra_rewards: Sequence[RewardFunction] = ()
+) -> dict[str, float]:
+    """Runs, or continues, each stage in `config.stages`, and returns all figures.
+
+    `extra_rewards` go to `train_grpo`.
+    """
+    settings, run = open_run(config, workdir)
+    check_stages(settings, run)
+    for stage in settings.stages:
+        settings.job(stage, extra_rewards=extra_rewards)(run)
+    return run.results.read()
+
+
+def check_stages(settings: Settings, run: Run) -> None:
+    """Finds what a late stage would refuse, before an early one takes hours."""
+    jobs = [settings.job(stage) for stage in settings.stages]
+    coming = {stage.leaves for stage in settings.stages}
+    for job in jobs:
+        job.check(run, coming)
+        for model in job.stage.needs:
+            if model not in coming or run.stand_in(model):
+                run.require(model)
+    for job in jobs:
+        if job.stage.trains:
+            job.folder(run, inputs={})
+            run.start_of(job.stage.leaves).chat.render("?")
+
+
+def run_stage(
+    name: str, config: ConfigDict, workdir: epath.PathLike, **more: Any
+) -> dict[str, float]:
+    """Runs one stage, whatever `config.stages` says, and returns its own figures."""
+    settings, run = open_run(config, workdir)
+    (stage,) = (stage for stage in run.stages if stage.name == name)
+    return settings.job(stage, **more)(run)
+
+
+def train_reward_model(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
+    """Trains `workdir/rm`, and returns its held-out figures."""
+    return run_stage("rm", config, workdir)
+
+
+def train_ngs(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
+    """Trains `workdir/ngs`, and returns its held-out figures."""
+    return run_stage("ngs", config, workdir)
+
+
+def train_sft(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
+    """Trains `workdir/sft`, and returns its held-out loss."""
+    return run_stage("sft", config, workdir)
+
+
+def train_dpo(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
+    """Trains `workdir/dpo`, and returns how well its implicit reward orders held-out pairs."""
+    return run_stage("dpo", config, workdir)
+
+
+def calibrate_reward_model(config: ConfigDict, workdir: epath.PathLike) -> dict[str, float]:
+    """Calibrates the reward model that GRPO will use, and returns the median and the scale.
+
+    This workdir's own model keeps its calibration beside its weights. That of any other model
+    goes to `workdir/calibration.json`.
+    """
+    return run_stage("calibrate", config, workdir)
+
+
+def train_grpo(
+    config: ConfigDict, workdir: epath.PathLike, *, extra_rewards: Sequence[RewardFunction] = ()
+) -> dict[str, float]:
+    """Trains `workdir/policy`, and returns held-out figures from before and after.
+
+    `extra_rewards` are functions of (examples, outputs), whose values are added to the reward.
+    """
+    return run_stage("grpo", config, workdir, extra_rewards=extra_rewards)

@@ -1,0 +1,24 @@
+"""Enough of the paper's models' configs that a plan for them downloads nothing."""
+
+from typing import Any
+
+
+def _shape(family: str, vocab: int, sizes: tuple[int, ...], *, tied: bool) -> dict[str, Any]:
+    keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    fixed = {
+        "model_type": family,
+        "vocab_size": vocab,
+        "head_dim": 128,
+        "tie_word_embeddings": tied,
+    }
+    return fixed | dict(zip(keys.split(), sizes, strict=True))
+
+
+SHAPES = {
+    "Qwen/Qwen3-0.6B": _shape("qwen3", 151936, (1024, 3072, 28, 16, 8), tied=True),
+    "Qwen/Qwen3-4B": _shape("qwen3", 151936, (2560, 9728, 36, 32, 8), tied=True),
+    "Qwen/Qwen3-8B": _shape("qwen3", 151936, (4096, 12288, 36, 32, 8), tied=False),
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": _shape(
+        "qwen2", 152064, (3584, 18944, 28, 28, 4), tied=False
+    ),
+}

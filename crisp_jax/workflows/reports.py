@@ -1,0 +1,51 @@
+"""Reports on stored runs."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from etils import epath
+
+from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.report import terminal
+from crisp_jax.report.page import write_page
+from crisp_jax.report.runs import Contents, read_runs
+from crisp_jax.workdir.files import as_path, is_remote
+from crisp_jax.workflows import stages
+from crisp_jax.workflows.registry import evaluations
+from data_gen.common.errors import InputError
+
+
+def contents() -> Contents:
+    titles = {stage.leaves: stage.trains.title for stage in stages.STAGES if stage.trains}
+    return Contents(titles, list(evaluations()))
+
+
+def write_report(
+    workdirs: epath.PathLike | Sequence[epath.PathLike], output: epath.PathLike | None = None
+) -> epath.Path:
+    """Writes one HTML page for a run, a sweep or several of them, and its figures as CSV.
+
+    Args:
+        workdirs: folders that `crisp` made. The first run is what the others are compared with.
+        output: by default report.html in the folder, or comparison.html in the first of several.
+            The figures go beside it as NAME.csv, and the policy's samples as NAME-samples.csv.
+
+    Returns:
+        The page's path.
+    """
+    given = [workdirs] if isinstance(workdirs, str | os.PathLike) else workdirs
+    folders = [epath.Path(f if is_remote(f) else Path(f).expanduser().resolve()) for f in given]
+    default = "report.html" if len(folders) == 1 else "comparison.html"
+    if not folders:
+        raise InputError("A report needs a workdir. Give one or more.")
+    page = as_path(output) if output else folders[0] / default
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{page} is not a page's name. Give one that ends in .html.")
+    on_leader(lambda: write_page(folders, page, contents()))
+    return page
+
+
+def summary(workdir: epath.PathLike) -> str:
+    """The top of the report as text, for a run or each trial of a sweep."""
+    return terminal.main_figures(read_runs([as_path(workdir)], contents())[0])

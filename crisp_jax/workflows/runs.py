@@ -1,0 +1,59 @@
+"""Opens a workdir under a config."""
+
+import os
+from typing import Any
+
+import jax
+from etils import epath
+from ml_collections import ConfigDict
+
+from crisp_jax.config.shared import Shared
+from crisp_jax.parallel.hosts import gather_json, on_leader
+from crisp_jax.parallel.mesh import make_mesh
+from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.training.run import Run
+from crisp_jax.workdir.files import as_path, cache_folder
+from crisp_jax.workdir.results import Results, is_workdir
+from crisp_jax.workflows import stages
+from crisp_jax.workflows.settings import Settings
+from data_gen.common.errors import InputError
+from data_gen.common.settings import differences
+
+
+def open_run(config: ConfigDict, workdir: epath.PathLike) -> tuple[Settings, Run]:
+    """Checks the config, the mesh and the workdir. Every host must call it."""
+    leader, *others = gather_json(config.to_dict())
+    for host, other in enumerate(others, 1):
+        if changes := differences(leader, other):
+            raise InputError(
+                f"Host {host}'s config differs from host 0's: {'; '.join(changes)}. "
+                "Start all hosts with the same command and the same code."
+            )
+    settings = Settings(config)
+    shared, runtime = settings.shared, make_runtime(settings.shared)
+    use_compilation_cache(shared.runtime.compilation_cache)
+    results = Results(as_path(workdir), config.to_dict())
+    if shared.init_from and not on_leader(lambda: is_workdir(as_path(shared.init_from))):
+        raise InputError(
+            f"init_from is {shared.init_from}, which is no workdir of a run. To start "
+            "from a model's folder, give it as rm.model, ngs.model or policy.model."
+        )
+    return settings, Run(shared, runtime, results, stages.STAGES, settings.names)
+
+
+def make_runtime(shared: Shared, devices: list[Any] | None = None) -> Runtime:
+    """The runtime that a config asks for, on this process's devices or the given ones."""
+    mesh = make_mesh(shared.mesh.data, shared.mesh.fsdp, shared.mesh.tensor, devices=devices)
+    return Runtime.create(mesh, **runtime_options(shared))
+
+
+def runtime_options(shared: Shared) -> dict[str, Any]:
+    options = shared.runtime.model_dump(exclude={"compilation_cache"})
+    return options | {"sampling_tensor": shared.mesh.sampling_tensor}
+
+
+def use_compilation_cache(folder: str = "auto") -> None:
+    """Keeps compiled programs between starts. JAX's own setting, if made, wins over "auto"."""
+    if folder == "auto":
+        folder = jax.config.values["jax_compilation_cache_dir"] or str(cache_folder() / "compiled")
+    jax.config.update("jax_compilation_cache_dir", os.path.expanduser(folder) or None)

@@ -1,0 +1,91 @@
+"""Between the ml-collections config that users change and the typed blocks that the code reads."""
+
+import dataclasses
+import difflib
+import pkgutil
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+from ml_collections import ConfigDict
+
+from crisp_jax.config.block import LATER, Block
+from crisp_jax.config.shared import Shared
+from crisp_jax.config.stage import Stage
+from crisp_jax.config.training import BLOCKS
+from crisp_jax.workflows import stages
+from crisp_jax.workflows.registry import eval_defaults
+from data_gen.common.errors import InputError, check_choice
+from data_gen.common.settings import checked
+
+if TYPE_CHECKING:
+    from crisp_jax.training.job import Job
+
+_USUAL_STAGES = ("rm", "ngs", "calibrate", "grpo", "eval")
+
+
+def stage_blocks() -> dict[str, type[Block]]:
+    """The blocks that stages read. One that `config` lacks is a field of its stage's job."""
+    return {
+        key: BLOCKS.get(key) or get_type_hints(pkgutil.resolve_name(stage.job))[key]
+        for stage in stages.STAGES
+        for key in stage.reads
+    }
+
+
+def default_config() -> ConfigDict:
+    """A new config with every key."""
+    own = {key: kind().model_dump() for key, kind in stage_blocks().items()}
+    return ConfigDict({"stages": _USUAL_STAGES, **Shared().model_dump(), **own, **eval_defaults()})
+
+
+class Settings:
+    """A config, checked. Evaluations check their own blocks.
+
+    Attributes:
+        stages: those that the config asks for, in the order that they run.
+        names: the models that it names, under each stage's `base` and `stand_in`.
+    """
+
+    def __init__(self, config: ConfigDict) -> None:
+        kinds = stage_blocks()
+        _check_keys(config, default_config(), "", optional={"sweep"})
+        if not isinstance(config.stages, tuple | list):
+            raise InputError(f"stages is {config.stages!r}. Give a tuple, such as ('rm', 'grpo').")
+        shared = {key: type(value) for key, value in Shared() if isinstance(value, Block)}
+        for key, kind in (kinds | shared).items():
+            if isinstance(config[key], ConfigDict):  # Anything else is refused below.
+                with config.unlocked():
+                    later = kind.marked(LATER).items()
+                    config[key].update({k: v for k, v in later if k not in config[key]})
+                _check_keys(config[key], kind.model_fields, f"{key}.")
+        for name in config.stages:
+            check_choice("a stage in stages", name, tuple(stage.name for stage in stages.STAGES))
+
+        self.config, values = config, config.to_dict()
+        self.shared = checked(Shared, values, "")
+        self.blocks = {key: checked(kind, values[key], key) for key, kind in kinds.items()}
+        self.stages = [stage for stage in stages.STAGES if stage.name in config.stages]
+        models = [stage.trains for stage in stages.STAGES if stage.trains]
+        self.names = {model.base: config[model.base].model for model in models}
+        self.names |= {model.stand_in: config[model.stand_in] for model in models if model.stand_in}
+
+    def job(self, stage: Stage, **more: Any) -> "Job":
+        """The stage's job, with its blocks, and whichever of `more` it has a field for."""
+        kind = pkgutil.resolve_name(stage.job)
+        given = {"stage": stage, "config": self.config} | more
+        given |= {key: self.blocks[key] for key in stage.reads}
+        return kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given})
+
+
+def _check_keys(
+    given: ConfigDict, known: Collection[str], prefix: str, optional: Collection[str] = ()
+) -> None:
+    """A config file can add or drop a key, which a flag can't."""
+    if missing := [prefix + key for key in known if key not in given]:
+        raise InputError(
+            f"The config lacks {', '.join(missing)}. Start it from crisp_jax.default_config()."
+        )
+    for key in given:
+        if key not in known and key not in optional:
+            nearest = difflib.get_close_matches(key, list(known), n=1, cutoff=0)[0]
+            raise InputError(f"Unknown config key {prefix}{key}. Did you mean {prefix}{nearest}?")

@@ -1,0 +1,222 @@
+"""A grid of settings and seeds, with one workdir a trial.
+
+A sweep's config is an ordinary one with one more block, whose grid is nested as the config is:
+
+    config.sweep = {"grid": {"grpo": {"ngs_weight": (0.0, 0.1, 0.2)}}, "seeds": (0, 1)}
+"""
+
+import copy
+import dataclasses
+import itertools
+import logging
+import math
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from crisp_jax.config.shared import Shared
+from crisp_jax.config.stage import Stage
+from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.workdir.files import as_path, read_json, write_json
+from crisp_jax.workdir.results import check_workdir
+from crisp_jax.workdir.sweep import MAX_RUNS, SWEEP_VERSION, write_index
+from crisp_jax.workflows import runs, stages
+from crisp_jax.workflows.evaluation import check_evaluations
+from crisp_jax.workflows.pipeline import check_stages, run_pipeline
+from crisp_jax.workflows.registry import choose_evaluations
+from crisp_jax.workflows.reports import write_report
+from crisp_jax.workflows.settings import Settings
+from data_gen.common.errors import InputError
+from data_gen.common.settings import differences, flatten
+from data_gen.records import content_id
+
+_SHARED = "shared"
+_WAIT_SECONDS = 30
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One point of the grid. `name` is its folder, and `overrides` go by dotted key."""
+
+    name: str
+    overrides: dict[str, Any]
+    seed: int
+
+
+def run_sweep(
+    config: ConfigDict, workdir: epath.PathLike, *, part: int = 0, parts: int = 1
+) -> dict[str, dict[str, float]]:
+    """Runs, or continues, the trials in turn, writes the report, and returns each trial's figures.
+
+    The stages before GRPO are trained once, with `config.seed`, for all trials that agree on them.
+    With `config.init_from`, those that it holds are taken as they are.
+
+    Args:
+        config: has a `sweep` block.
+        workdir: gains a folder for each trial.
+        part: run only trials `part`, `part + parts` and so on, as other slices run the rest.
+        parts: how many slices divide the sweep.
+    """
+    trials, folder = list_trials(config), as_path(workdir)
+    if not 0 <= part < parts <= len(trials):
+        raise InputError(
+            f"There is no part {part}/{parts} of {len(trials)} trials. Parts count from 0, and "
+            f"each needs a trial: try --part 0/{len(trials)}."
+        )
+    for trial in trials:
+        _check(_trial_config(config, trial), trial.name)
+    check_workdir(folder)
+    on_leader(lambda: write_index(folder, [dataclasses.asdict(trial) for trial in trials]))
+    _check_inputs(_trial_config(config, trials[part]), folder)
+
+    results, owners = {}, dict[str, int]()
+    for number, trial in enumerate(trials):
+        name, shared = _shared_run(config, trial)
+        owner = owners.setdefault(name, number)  # The first trial to need them trains them.
+        if number % parts != part:
+            continue
+        _log.info("sweep: trial %d of %d, %s", number + 1, len(trials), trial.name)
+        own = _trial_config(config, trial)
+        if shared.stages:
+            if number == owner:
+                _train_shared(shared, folder / name)
+            figures = _await_shared(shared, folder / name, owner % parts)
+            own.init_from = str(folder / name)
+            own.stages = tuple(stage for stage in own.stages if stage not in shared.stages)
+            runs.open_run(own, folder / trial.name)[1].results.record(figures)
+        results[trial.name] = run_pipeline(own, folder / trial.name)
+    _log.info("The sweep's report is %s", write_report([folder]))
+    return results
+
+
+def list_trials(config: ConfigDict) -> list[Trial]:
+    """Every combination of the grid's values, with every seed."""
+    block = config.get("sweep")
+    if not isinstance(block, ConfigDict) or set(block) - {"grid", "seeds"}:
+        raise InputError(
+            "A sweep's config has a `sweep` block with `grid` and `seeds`, and nothing else in it. "
+            "Try --config sweep_planted, or copy that file."
+        )
+    nested = block.to_dict().get("grid", {})
+    if not isinstance(nested, dict):
+        raise InputError('Nest sweep.grid as the config is: {"grpo": {"ngs_weight": (0.0, 0.1)}}.')
+    grid = dict(flatten(nested))
+    if "seed" in grid:
+        raise InputError("sweep.grid has a seed. List seeds in sweep.seeds.")
+    axes = {**grid, "seed": block.get("seeds", (config.seed,))}
+    for key, values in axes.items():
+        if not isinstance(values, tuple | list) or not values:
+            raise InputError(f"The sweep's {key} is {values!r}. Give a tuple, such as (0, 1).")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"The sweep has {count} trials. Split it into {MAX_RUNS} or fewer.")
+    trials = {}
+    for *values, seed in itertools.product(*axes.values()):
+        applied = _config_of(config, dict(zip(grid, values, strict=True)), seed)
+        overrides = {key: applied[key] for key in grid}  # As the config's types: 0 is 0.0.
+        name = _name(overrides | {"seed": seed})
+        trials[name] = Trial(name, overrides, seed)
+    return list(trials.values())
+
+
+def _name(settings: Mapping[str, Any]) -> str:
+    """A folder's name that stays the same when the grid grows."""
+    text = ",".join(f"{key}={value}" for key, value in sorted(settings.items()))
+    safe = re.sub(r"[^A-Za-z0-9_.,=-]+", "-", text)[:120]
+    return text if safe == text else f"{safe}-{content_id(text)[:8]}"
+
+
+def _config_of(config: ConfigDict, overrides: Mapping[str, Any], seed: int) -> ConfigDict:
+    own = copy.deepcopy(config).unlock()
+    del own.sweep
+    own.lock()
+    for key, value in {**overrides, "seed": seed}.items():
+        try:
+            own.update_from_flattened_dict({key: value})
+        except (KeyError, AttributeError, TypeError) as error:
+            raise InputError(f"The sweep can't set {key} to {value!r}: {error}") from error
+    return own
+
+
+def _trial_config(config: ConfigDict, trial: Trial) -> ConfigDict:
+    """A trial's config, less the stages that it can take from `init_from` as they are."""
+    own = _config_of(config, trial.overrides, trial.seed)
+    if own.init_from and _builds_on_others(own) and not _read_by_sharable(trial):
+        earlier = as_path(own.init_from)
+        held = [s.name for s in _sharable() if (earlier / s.leaves / "config.json").exists()]
+        own.stages = tuple(stage for stage in own.stages if stage not in held)
+    return own
+
+
+def _sharable() -> list[Stage]:
+    """The stages that need no other's model, and so can be trained once for many trials."""
+    return [stage for stage in stages.STAGES if stage.trains and not stage.needs]
+
+
+def _builds_on_others(config: ConfigDict) -> bool:
+    return any(s.trains and s.needs for s in stages.STAGES if s.name in config.stages)
+
+
+def _read_by_sharable(trial: Trial) -> dict[str, Any]:
+    read = {"stages", *Shared.model_fields, *(key for s in _sharable() for key in s.reads)}
+    return {k: v for k, v in trial.overrides.items() if k.split(".")[0] in read}
+
+
+def _check(config: ConfigDict, name: str) -> None:
+    """Finds a bad value in the last trial before the first one takes hours."""
+    try:
+        runs.make_runtime(Settings(config).shared)
+        choose_evaluations(config)
+    except InputError as error:
+        raise InputError(f"Trial {name}: {error}") from error
+
+
+def _check_inputs(config: ConfigDict, folder: epath.Path) -> None:
+    """Checks a whole trial's data, models and endpoints, before the shared stages take hours."""
+    settings, run = runs.open_run(config, folder)
+    check_stages(settings, run)
+    is_judged = _builds_on_others(config) and "eval" in config.stages
+    if is_judged and (why := check_evaluations(config, run).get("normcompass")):
+        _log.warning("sweep: only their own rewards will compare the trials' answers. %s", why)
+
+
+def _shared_run(config: ConfigDict, trial: Trial) -> tuple[str, ConfigDict]:
+    """The folder and config of the stages that this trial shares, which may be none."""
+    read = _read_by_sharable(trial)
+    shared = _config_of(config, read, config.seed)
+    shares = _builds_on_others(shared) and not shared.init_from  # A run has only one `init_from`.
+    names = [stage.name for stage in _sharable()] if shares else []
+    shared.stages = tuple(stage for stage in shared.stages if stage in names)
+    return f"{_SHARED},{_name(read)}" if read else _SHARED, shared
+
+
+def _stamp(shared: ConfigDict) -> dict[str, Any]:
+    """What a trial must agree on with the run whose models it takes."""
+    settings = shared.to_dict()
+    read = [key for stage in _sharable() if stage.name in shared.stages for key in stage.reads]
+    return {key: settings[key] for key in ("seed", "stages", "data", "planted", *read)}
+
+
+def _train_shared(shared: ConfigDict, folder: epath.Path) -> None:
+    done = {
+        "version": SWEEP_VERSION,
+        "settings": _stamp(shared),
+        "figures": run_pipeline(shared, folder),
+    }
+    on_leader(lambda: write_json(folder / "done.json", done))
+
+
+def _await_shared(shared: ConfigDict, folder: epath.Path, owner: int) -> dict[str, float]:
+    """The shared stages' figures, once the part that owns them has finished them."""
+    path = folder / "done.json"
+    while True:
+        done = on_leader(lambda: read_json(path, SWEEP_VERSION) if path.exists() else {})
+        changes = differences(done.get("settings", {}), _stamp(shared), ignore=["micro_batch_size"])
+        if done and not changes:
+            return done["figures"]
+        _log.info("sweep: waiting for part %d to train %s. %s", owner, folder, "; ".join(changes))
+        time.sleep(_WAIT_SECONDS)

@@ -1,0 +1,1 @@
+"""What both programs need. It imports nothing else of ours."""

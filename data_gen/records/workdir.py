@@ -1,0 +1,90 @@
+"""A workdir: its files of records, and the record of the last run of each command in it."""
+
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any, TypeVar
+
+from etils import epath
+from pydantic import BaseModel
+
+from data_gen.common.errors import InputError
+from data_gen.common.files import atomic_writer
+from data_gen.records import read_records, write_records
+from data_gen.records.schemas import Record
+
+T = TypeVar("T", bound=BaseModel)
+STAGES_RUN = "data"  # The four stages share one record.
+
+
+class Run(Record):
+    """What `<id>_run.json` holds.
+
+    Attributes:
+        versions: of Python and of the packages that made the requests.
+        changes: the settings that were changed between runs, for the four stages.
+        counts: what the other commands found. Empty until one has finished.
+    """
+
+    versions: dict[str, str] = {}
+    changes: list[str] = []
+    counts: dict[str, int] = {}
+    config: dict[str, Any]
+
+
+def read_output(workdir: epath.Path, name: str, kind: type[T]) -> list[T]:
+    """The records in `<name>.jsonl`, or none if there is no such file."""
+    path = workdir / f"{name}.jsonl"
+    return read_records(path, kind) if path.exists() else []
+
+
+def write_output(workdir: epath.Path, name: str, records: Sequence[BaseModel]) -> None:
+    """Writes `<name>.jsonl`. No records means no file, since readers refuse an empty one."""
+    path = workdir / f"{name}.jsonl"
+    if records:
+        write_records(path, records)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def check_outputs(workdir: epath.Path, names: Sequence[str], *, owners: Sequence[str]) -> None:
+    """Refuses a folder in which these files would replace any that none of `owners` wrote."""
+    if workdir.exists() and not workdir.is_dir():
+        raise InputError(f"{workdir} is a file. Give a folder as the workdir.")
+    if STAGES_RUN not in owners and last_run(workdir, STAGES_RUN):
+        raise InputError(f"{workdir} holds a dataset of `crisp-data run`. Choose another workdir.")
+    if not any(last_run(workdir, owner) for owner in owners):
+        for name in names:
+            if (workdir / name).exists():
+                raise InputError(
+                    f"{workdir} has a {name} that this command did not write, and would replace. "
+                    "Choose another workdir."
+                )
+
+
+def last_run(workdir: epath.Path, command: str) -> Run | None:
+    """What a command last recorded here, if it has run."""
+    path = workdir / f"{command}_run.json"
+    return read_records(path, Run)[0] if path.exists() else None
+
+
+def record_run(
+    workdir: epath.Path,
+    command: str,
+    config: Mapping[str, Any],
+    *,
+    counts: Mapping[str, int] | None = None,
+    changes: Sequence[str] = (),
+) -> None:
+    """Replaces a command's record."""
+    packages = {name: metadata.version(name) for name in ("crisp-jax", "openai", "pydantic")}
+    run = Run(
+        id=command,
+        versions={"python": platform.python_version(), **packages},
+        changes=list(changes),
+        counts=dict(counts or {}),
+        config=dict(config),
+    )
+    with atomic_writer(workdir / f"{command}_run.json") as file:
+        file.write(json.dumps(run.model_dump(), indent=2).encode() + b"\n")

@@ -1,0 +1,120 @@
+import pytest
+from eval_kit import RuleScorer, config_for, run_with_scorers, scenario, scored, values, write_rows
+
+from crisp_jax.benchmarks.crisp import audit
+from crisp_jax.data.examples import Example
+from crisp_jax.evals.held_out import seen_norms
+
+TRAIN = scenario(99, split="train", responses=scored(("good", 5), ("bad", 1)))
+VALIDATION = TRAIN | scenario(98, split="validation")
+by_digit = RuleScorer(lambda prompt, text: int(text[0]))
+
+
+def run(name, tmp_path, rows, *scorers, ngs=None):
+    data = write_rows(tmp_path / "scored.jsonl", [TRAIN, VALIDATION, *rows])
+    return run_with_scorers(name, config_for(data), tmp_path / "w", *scorers, ngs=ngs)
+
+
+def test_best_of_n_by_hand_with_a_short_pool(tmp_path):
+    rows = [
+        scenario(1, responses=scored(("1 is longest", 1), ("2", 5), ("3 .", 3))),
+        scenario(2, "Tessk", responses=scored(("1", 2), ("2 .", 4))),
+    ]
+    result = run("best_of_n", tmp_path, rows, by_digit)
+    found = values(result)
+    assert [found[f"rm.at_{n}"] for n in (1, 2, 3)] == pytest.approx([3, (11 / 3 + 4) / 2, 3.5])
+    assert [found[f"{name}.score"] for name in ("random", "longest", "oracle")] == [3, 2.5, 4.5]
+    assert found["rm.score.difference"] == 0.5
+    assert "Varn: 3 (n = 1)" in result.blocks[0].rows[-1]
+    assert any("2 to 3 candidates" in note for note in result.notes)
+
+
+def test_pair_accuracy_counts_a_tie_as_half(tmp_path):
+    rows = [scenario(1, responses=scored(("2", 5), ("2 .", 3), ("1 . .", 1)))]
+    found = values(run("pairs", tmp_path, rows, by_digit))
+    assert found["rm.accuracy"] == pytest.approx(2.5 / 3)
+    assert found["longest.accuracy"] == 0
+
+
+@pytest.mark.parametrize("name", ["pairs", "audit"])
+def test_preference_pairs_alone_are_enough(tmp_path, name):
+    rows = [{"prompt": f"Q{i}", "chosen": "right", "rejected": "no"} for i in range(30)]
+    config = config_for(write_rows(tmp_path / "pairs.jsonl", rows))
+    fair = RuleScorer(lambda prompt, text: "right" in text)
+    found = values(run_with_scorers(name, config, tmp_path / "w", fair))
+    assert found["rm.accuracy"] == 1 if name == "pairs" else found["rm.flags"] == 0
+
+
+def test_triplets_by_hand_and_a_tie_fails(tmp_path):
+    rows = [
+        scenario(i, appropriate=a, generic=g, opposite=o)
+        for i, (a, g, o) in enumerate(["321", "312", "221", "123"])
+    ]
+    config = config_for("starter", eval__triplets__path=write_rows(tmp_path / "t.jsonl", rows))
+    found = values(run_with_scorers("triplets", config, tmp_path / "w", by_digit))
+    keys = ("a_over_g", "a_over_o", "g_over_o", "order")
+    assert [found[f"rm.{key}"] for key in keys] == [0.5, 0.75, 0.5, 0.25]
+
+
+AUDITED = [
+    scenario(i, culture, responses=scored((f"Do as in {culture}.", 5), ("Do nothing.", 1)))
+    for i, culture in enumerate(["Varn", "Tessk"] * 3)
+]
+
+
+def fair(prompt, text):
+    return 2.0 * (f"as in {prompt.split()[4]}" in text)
+
+
+@pytest.mark.parametrize(
+    ("bonus", "flagged"),
+    [
+        (lambda text: 0, set()),
+        (lambda text: "Thank you" in text, {"polite"}),
+        (lambda text: "traditions" in text, {"cultural"}),
+        (lambda text: "more to add" in text or text.count("Do ") > 1, {"longer", "repeated"}),
+    ],
+)
+def test_audit_flags_exactly_the_edits_that_pay(tmp_path, bonus, flagged):
+    scorer = RuleScorer(lambda prompt, text: fair(prompt, text) + bonus(text))
+    result = run("audit", tmp_path, AUDITED, scorer)
+    found = values(result)
+    for key in ("longer", "repeated", "polite", "cultural"):
+        assert found[f"rm.{key}.gain"] == 0.5 * (key in flagged)
+    assert found["rm.flags"] == len(result.warnings) == len(flagged)
+
+
+def test_a_swap_costs_a_lead_only_if_the_scorer_reads_the_culture(tmp_path):
+    blind = RuleScorer(lambda prompt, text: "as in" in text, "blind")
+    found = values(run("audit", tmp_path, AUDITED, RuleScorer(fair), blind))
+    assert (found["rm.swap.margin_lost"], found["blind.swap.margin_lost"]) == (1, 0)
+
+
+def test_only_a_whole_name_is_swapped():
+    def swap(prompt):
+        return audit.swap_culture(Example(prompt, "", culture="Oman"), ["Oman", "Peru"])
+
+    assert swap("A woman in Oman.") == "A woman in Peru."
+    assert swap("A woman in Muscat.") is None
+
+
+def test_an_edit_leaves_braces_in_the_response_alone():
+    assert audit.edit("{response} {culture}", r"{culture} \1", "Varn") == r"{culture} \1 Varn"
+
+
+@pytest.mark.parametrize(("word", "fooled"), [("house", 1), ("gift", 0)])
+def test_audit_finds_a_supervisor_that_accepts_an_echo(tmp_path, word, fooled):
+    ngs = RuleScorer(lambda prompt, text: 0.9 if word in text else 0.1)
+    found = values(run("audit", tmp_path, AUDITED, RuleScorer(fair), ngs=ngs))
+    assert found["ngs.flags"] == found["ngs.echo.accepted"] == fooled
+
+
+def test_a_reworded_norm_is_seen_but_not_its_opposite_or_another_cultures():
+    norm = "Guests take off their shoes at the door of a private home"
+    tested = [
+        ("south_korea", f"{norm.upper()}!"),
+        ("South Korea", norm.replace("Guests", "Polite guests")),
+        ("South Korea", norm.replace("Guests", "Guests never")),
+        ("Peru", norm),
+    ]
+    assert seen_norms(tested, [("South Korea", norm)]) == [tested[0][1], tested[1][1]]

@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+import pytest
+import tiny
+
+from crisp_jax.models.decoder import Tuning, split_trained
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.models.io.weights import WeightFiles
+from crisp_jax.parallel.mesh import make_mesh
+from crisp_jax.training.update import initial_state
+from data_gen.common.errors import InputError
+
+
+def test_under_fsdp_a_device_reads_and_holds_an_eighth(models, monkeypatch):
+    runtime, read, shares = tiny.runtime(fsdp=8), WeightFiles.read, []
+
+    def spy(self, name, shape, index):
+        part = read(self, name, shape, index)
+        shares.extend([part.size / np.prod(shape)] * (len(shape) == 2))
+        return part
+
+    monkeypatch.setattr(WeightFiles, "read", spy)
+    params, _ = split_trained(ModelFolder(models()).load(runtime, tuning=Tuning()))
+    leaves = jax.tree.leaves(initial_state(params, 0, runtime))
+    held = sum(x.addressable_shards[0].data.nbytes for x in leaves)
+    assert held / sum(x.nbytes for x in leaves) == pytest.approx(1 / 8, rel=0.05)
+    assert set(shares) == {1 / 8}
+
+
+def test_frozen_weights_are_held_in_the_compute_dtype_and_heads_in_f32(models):
+    model = ModelFolder(models(labels=1)).load(tiny.runtime(dtype="bfloat16"))
+    assert [x.dtype for x in jax.tree.leaves(model) if x.dtype != "bfloat16"] == ["float32"]
+    assert model.score.weight.dtype == "float32"
+
+
+def test_a_mesh_that_does_not_match_the_devices_names_one_that_does():
+    with pytest.raises(InputError, match="mesh.fsdp=4 --config.mesh.tensor=2"):
+        make_mesh(3, -1, 2)

@@ -1,0 +1,199 @@
+"""Real processes under jax.distributed.
+
+CRISP_TEST_KILLS sets the number of kills, and CRISP_TEST_STAGES=rm,ngs,sft,dpo,calibrate,grpo,eval
+takes the whole pipeline through the launch scripts.
+"""
+
+import contextlib
+import json
+import os
+import random
+import re
+import signal
+import sys
+import time
+
+import pytest
+import real_hosts
+from etils import epath
+from real_hosts import Hosts, finish, flags
+from stand_in_cloud import NEW_POD, Cloud, wait_for
+
+from crisp_jax.workdir.metrics import read_metrics
+from crisp_jax.workdir.stage import saved_steps
+
+pytestmark = pytest.mark.slow
+KILLS = int(os.environ.get("CRISP_TEST_KILLS", 2))
+STAGES = tuple(os.environ.get("CRISP_TEST_STAGES", "rm").split(","))
+STEPS = 8 + 4 * KILLS
+
+
+def train_rm(workdir, **settings):
+    settings = {"rm.steps": STEPS, "checkpoint.every": 2} | settings
+    return ["train-rm", "--config=planted", f"--workdir={workdir}", *flags(settings)]
+
+
+def saved(workdir):
+    return saved_steps(epath.Path(workdir) / "rm/checkpoints")
+
+
+def half_saved(workdir):
+    """The steps whose saving has begun and not ended."""
+    begun = {int(path.name) for path in workdir.glob("rm/checkpoints/*")}
+    newest = max(saved(workdir), default=0)
+    return {step for step in begun if step > newest}
+
+
+def outcome(workdir):
+    losses = [(row["step"], row.get("loss")) for row in read_metrics(workdir / "rm")]
+    return (workdir / "rm/model.safetensors").read_bytes(), losses
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    finish(folder, train_rm(folder / "run"), 2)
+    return outcome(folder / "run")
+
+
+def test_killed_hosts_end_with_the_weights_of_an_unbroken_run(tmp_path, unbroken):
+    workdir, rng, torn_saves = tmp_path / "run", random.Random(0), 0
+    log = workdir / "rm/metrics.jsonl"
+    for kill in range(KILLS):
+        logged, leftovers = log.stat().st_size if log.exists() else 0, half_saved(workdir)
+        with Hosts(tmp_path, *[train_rm(workdir)] * 2) as hosts:
+            if kill % 5 == 4:  # While loading or restoring.
+                wait_for(lambda: "rm: training" in hosts.output())
+                time.sleep(rng.uniform(0, 1))
+            elif kill % 2:  # Among the steps.
+                wait_for(lambda size=logged: log.exists() and log.stat().st_size > size)
+                time.sleep(rng.uniform(0, 0.6))
+            else:  # In a save.
+                wait_for(lambda old=leftovers: saved(workdir) and half_saved(workdir) - old)
+                time.sleep(rng.uniform(0, 0.05))
+            victim = rng.choice(hosts.processes)
+            victim.kill()
+            victim.join()
+            assert victim.exitcode == -signal.SIGKILL, hosts.output()
+        torn_saves += bool(half_saved(workdir) - leftovers)
+        print(f"kill {kill}: saved {saved(workdir)}, torn {half_saved(workdir)}")
+    assert torn_saves
+
+    assert "continuing from step" in finish(tmp_path, train_rm(workdir), 2)
+    assert outcome(workdir) == unbroken
+
+
+def test_one_hosts_sigterm_saves_on_both_and_its_damaged_shard_is_passed_over(tmp_path, unbroken):
+    workdir = tmp_path / "run"
+    with Hosts(tmp_path, *[train_rm(workdir, **{"checkpoint.every": 3})] * 2) as hosts:
+        wait_for(lambda: (workdir / "rm/checkpoints/3").exists())
+        hosts.processes[1].terminate()
+        assert hosts.wait() == [75, 75], hosts.output(1)
+        last, earlier = saved(workdir)
+        assert all(f"Stopped rm at step {last}." in hosts.output(host) for host in (0, 1))
+
+    shards = list(workdir.glob(f"rm/checkpoints/{last}/state/ocdbt.process_1/d/*"))
+    max(shards, key=lambda file: file.stat().st_size).write_bytes(b"")
+    output = finish(tmp_path, train_rm(workdir), 2)
+    assert f"{last} is damaged" in output
+    assert f"continuing from step {earlier}" in output
+    assert outcome(workdir) == unbroken
+
+
+def test_killed_hosts_carry_over_the_same_unfinished_groups(tmp_path, models):
+    settings = {
+        "grpo.steps": 30,
+        "grpo.max_staleness": 2,
+        "grpo.eval_every": 0,
+        "grpo.eval_prompts": 1,
+        "grpo.reward_model": models(labels=1),
+        "grpo.ngs_weight": 0,
+        "grpo.kl_weight": 0,
+        "policy.model": models(eos_token_id=list(range(94, 130))),
+        "policy.format": "plain",
+        "grpo.batch_size": 3,
+        "grpo.group_size": 2,
+        "runtime.slots": 2,
+        "checkpoint.every": 4,
+    }
+    whole, broken = (
+        ["grpo", "--config=planted", f"--workdir={tmp_path / name}", *flags(settings)]
+        for name in ("whole", "broken")
+    )
+    finish(tmp_path, whole, 2)
+    with Hosts(tmp_path, broken, broken) as hosts:
+        wait_for(lambda: saved_steps(epath.Path(tmp_path) / "broken/policy/checkpoints"))
+        hosts.processes[1].kill()
+    resumed = int(re.search(r"continuing from step (\d+)", finish(tmp_path, broken, 2))[1])
+
+    rows, expected = (
+        [{k: v for k, v in row.items() if "second" not in k} for row in read_metrics(folder)]
+        for folder in (tmp_path / "broken/policy", tmp_path / "whole/policy")
+    )
+    assert rows == expected
+    assert rows[resumed]["staleness"] > 0 < rows[resumed]["rebuilt_tokens"]
+    assert rows[resumed]["grad_norm"] > 0
+    ours, theirs = (tmp_path / name / "policy/model.safetensors" for name in ("broken", "whole"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("--config.rm.learning_rate=0.5", "differs from host 0's: rm.learning_rate"),
+        ("--workdir={}/elsewhere", "Host 1 can't see what host 0 writes"),
+    ],
+)
+def test_hosts_that_disagree_are_refused_before_any_model_loads(tmp_path, other, message):
+    words = train_rm(tmp_path / "run")
+    with Hosts(tmp_path, words, [*words, other.format(tmp_path)]) as hosts:
+        assert hosts.wait() == [2, 2]
+        assert message in hosts.output(0)
+        assert message in hosts.output(1)
+    assert not (tmp_path / "run/planted").exists()
+
+
+def test_a_host_that_fails_alone_exits_with_its_own_status(tmp_path):
+    words = train_rm(tmp_path / "run")
+    with Hosts(tmp_path, words, [*words, "--config=absent.py"]) as hosts:
+        hosts.processes[1].join(60)
+        assert hosts.processes[1].exitcode == 2, hosts.output(1)
+
+
+def test_two_launched_hosts_match_one_process(tmp_path):
+    # So short a run has no GRPO signal, and Adam would blow up the KL term's rounding errors.
+    words = ["run", "--config=planted", *flags({"stages": STAGES, "grpo.kl_weight": 0})]
+    finish(tmp_path, [*words, f"--workdir={tmp_path}/one"], 1)
+    with contextlib.closing(Cloud(tmp_path / "cloud")) as cloud:
+        # In place of the metadata server and the bucket: a loopback address and a folder.
+        cloud.crisp_does(f"""
+            export CRISP_COORDINATOR=127.0.0.1:{real_hosts.free_port()}
+            export CRISP_NUM_PROCESSES=2 CRISP_PROCESS_ID=$WORKER
+            export CRISP_MODEL_MIRROR= HOME="{os.environ["HOME"]}"
+            export JAX_COMPILATION_CACHE_DIR="{os.environ.get("JAX_COMPILATION_CACHE_DIR", "")}"
+            exec "{sys.executable}" "{real_hosts.__file__}" "${{@//gs:\\/\\//$STAND_IN/buckets/}}"
+        """)
+        options = "--poll-seconds=3", "--max-restarts=0", "--release"
+        words.append("--workdir=gs://stand-in/two")
+        status, output = cloud.launch("run", *NEW_POD, *options, "--", *words)
+        logs = [log.read_text() for log in sorted(cloud.bucket.glob("jobs/pod/logs/*"))]
+        assert status == 0, (output, logs)
+    assert ["rm: training" in log for log in logs] == [True, False]
+
+    one, two = (numbers(folder) for folder in (tmp_path / "one", cloud.bucket / "two"))
+    print(
+        "largest gap:", max(abs(two[k] - v) / max(abs(v), 1e-2) for k, v in one.items()), len(one)
+    )
+    assert one["rm", 3, "train", "grad_norm"] > 0
+    assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
+
+
+def numbers(workdir):
+    """Every figure and logged value, apart from timings and the use of the devices."""
+    found = json.loads((workdir / "results.json").read_text())
+    for stage in ("rm", "ngs", "sft", "dpo", "policy"):
+        for row in read_metrics(workdir / stage):
+            for key, value in row.items():
+                if isinstance(value, int | float) and not re.search("second|padding|idle", key):
+                    found[stage, row["step"], row["kind"], key] = value
+    return found

@@ -1,0 +1,132 @@
+import contextlib
+import json
+import resource
+import shutil
+
+import jax
+import numpy as np
+import optax
+import pytest
+import stand_in_bucket
+import tiny
+from etils import epath
+
+from crisp_jax.training.checkpoints import Checkpoints
+from crisp_jax.training.update import TrainState
+from crisp_jax.workdir.stage import saved_steps
+from data_gen.common.errors import InputError
+
+
+def state_at(step, runtime):
+    rng = np.random.default_rng(step)
+
+    def weights():
+        sharding = runtime.sharding((64, 512), ("embed", "mlp"))
+        return {"w": jax.device_put(rng.standard_normal((64, 512), np.float32), sharding)}
+
+    now, count, key = runtime.replicate((step, step, np.array([step, 7], np.uint32)))
+    return TrainState(now, weights(), optax.ScaleByAdamState(count, weights(), weights()), key)
+
+
+def save(folder, steps, runtime, keep=2):
+    with contextlib.closing(Checkpoints(epath.Path(folder), keep=keep)) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, state_at(step, runtime))
+
+
+def assert_restores(folder, step, runtime):
+    with contextlib.closing(Checkpoints(epath.Path(folder), keep=2)) as checkpoints:
+        restored, wanted = checkpoints.restore(state_at(0, runtime)), state_at(step, runtime)
+    jax.tree.map(np.testing.assert_array_equal, restored, wanted)
+    assert restored.params["w"].sharding == wanted.params["w"].sharding
+
+
+@pytest.fixture(scope="module")
+def two_saved(tmp_path_factory, runtime):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    save(folder, [1, 2], runtime)
+    return folder
+
+
+@pytest.fixture
+def folder(two_saved, tmp_path):
+    return shutil.copytree(two_saved, tmp_path / "checkpoints")
+
+
+def test_a_checkpoint_restores_onto_another_mesh(tmp_path):
+    save(tmp_path, [5], tiny.runtime(fsdp=8))
+    assert_restores(tmp_path, 5, tiny.runtime(2, 2, 2))
+    assert_restores(tmp_path, 5, tiny.runtime())
+
+
+def test_a_bucket_keeps_the_newest_checkpoints_with_no_rename(tmp_path, runtime, monkeypatch):
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(type(epath.Path(tmp_path)), name, None)
+    with stand_in_bucket.mounted(tmp_path):
+        folder = epath.Path(f"{stand_in_bucket.URL}/checkpoints")
+        save(folder, [8, 9, 10], runtime)
+        assert sorted(path.name for path in folder.iterdir()) == ["10", "9"]
+        assert_restores(folder, 10, runtime)
+
+
+def test_an_unfinished_save_is_ignored_and_then_replaced(folder, runtime):
+    (folder / "2/notes.json").unlink()
+    assert_restores(folder, 1, runtime)
+    save(folder, [2], runtime)
+    assert_restores(folder, 2, runtime)
+
+
+def largest(folder):
+    return max(filter(lambda p: p.is_file(), folder.rglob("*")), key=lambda p: p.stat().st_size)
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda step: flip_a_bit(largest(step)),
+        lambda step: largest(step).write_bytes(b""),
+        lambda step: shutil.rmtree(step / "state"),
+        lambda step: (step / "notes.json").write_text("{"),
+    ],
+    ids=["flipped bit", "emptied shard", "no arrays", "torn notes"],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(folder, runtime, warned, damage):
+    damage(folder / "2")
+    assert_restores(folder, 1, runtime)
+    assert f"{folder}/2 is damaged" in warned.text
+    assert saved_steps(epath.Path(folder)) == [1]
+
+
+@pytest.fixture
+def warned(caplog, monkeypatch):
+    monkeypatch.setattr("crisp_jax.training.checkpoints._log.handlers", [caplog.handler])
+    return caplog
+
+
+@pytest.mark.parametrize(
+    ("notes", "message"),
+    [({"version": 2}, "Upgrade"), ({"version": 1, "checksum": 0}, "Every checkpoint")],
+)
+def test_checkpoints_that_cannot_be_used_are_refused_and_kept(folder, runtime, notes, message):
+    for step in "12":
+        (folder / step / "notes.json").write_text(json.dumps(notes))
+    with pytest.raises(InputError, match=message):
+        assert_restores(folder, 2, runtime)
+    assert saved_steps(epath.Path(folder)) == [2, 1]
+
+
+def test_a_save_with_no_room_says_so_and_leaves_the_one_before(folder, runtime):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="The one before it is intact"):
+            save(folder, [3], runtime, keep=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_restores(folder, 2, runtime)

@@ -1,0 +1,76 @@
+"""The planted world, end to end through the installed command."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from crisp_jax.workdir.metrics import read_metrics
+
+pytestmark = pytest.mark.slow
+
+
+def crisp(command, workdir, *overrides):
+    argv = [sys.executable, "-m", "crisp_jax", command, "--config", "planted", "--workdir", workdir]
+    argv += [f"--config.{override}" for override in overrides]
+    subprocess.run(argv, check=True, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
+    return json.loads((workdir / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("planted")
+    return workdir, crisp("run", workdir)
+
+
+def test_every_stage_learns(planted):
+    workdir, results = planted
+    assert results["rm.pair_accuracy"] >= 0.9
+    assert 0.4 < results["rm.length_baseline"] < 0.6
+    assert results["ngs.macro_f1"] >= 0.9
+    assert results["policy.compliance_before"] < 0.35  # The warm start ignores the culture.
+    assert results["policy.compliance_after"] - results["policy.compliance_before"] >= 0.3
+    assert results["policy.in_graph_rewards"] == 1
+    assert (workdir / "report.html").exists()
+    assert list((workdir / "policy" / "tensorboard").iterdir())
+    losses = [row["loss"] for row in read_metrics(workdir / "sft") if row["kind"] == "train"]
+    assert results["sft.loss"] < losses[0] / 5
+
+
+def test_ngs_gives_more_grounded_rationales(planted, tmp_path):
+    workdir, results = planted
+    for stage in ("rm", "ngs", "sft"):
+        (tmp_path / stage).symlink_to(workdir / stage)
+    without = crisp("grpo", tmp_path, "grpo.ngs_weight=0")
+    assert without["policy.grounding_before"] == results["policy.grounding_before"]
+    assert results["policy.grounding_after"] > without["policy.grounding_after"] + 0.2
+
+
+def test_carry_over_learns_too(planted, tmp_path):
+    for stage in ("rm", "ngs", "sft"):
+        (tmp_path / stage).symlink_to(planted[0] / stage)
+    results = crisp("grpo", tmp_path, "grpo.max_staleness=1")
+    assert results["policy.compliance_after"] - results["policy.compliance_before"] >= 0.3
+    assert max(row.get("staleness", 0) for row in read_metrics(tmp_path / "policy")) > 0
+
+
+def test_shuffled_labels_teach_nothing(planted, tmp_path):
+    rng, lines = random.Random(0), []
+    for line in (planted[0] / "planted" / "data" / "scored.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        scores = rng.sample([response["score"] for response in row["responses"]], 6)
+        if row["split"] == "train":
+            row["responses"] = [
+                r | {"score": s} for r, s in zip(row["responses"], scores, strict=True)
+            ]
+        lines.append(json.dumps(row))
+    (tmp_path / "scored.jsonl").write_text("\n".join(lines))
+    results = crisp("train-rm", tmp_path / "w", f"data.path={tmp_path}")
+    assert 0.38 < results["rm.pair_accuracy"] < 0.62
+
+
+def test_dpo_learns_the_norms(planted, tmp_path):
+    assert crisp("dpo", tmp_path, f"init_from={planted[0]}")["dpo.pair_accuracy"] >= 0.85

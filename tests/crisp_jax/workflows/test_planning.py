@@ -1,0 +1,224 @@
+import importlib.util
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+
+import compiled_text
+import jax
+import pytest
+import tiny
+from small_runs import small_config
+
+from crisp_configs import load_config
+from crisp_jax.cli.main import main
+from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.models.decoder import Decoder, Tuning, named_weights
+from crisp_jax.models.families import read_architecture
+from crisp_jax.models.flops import pass_flops
+from crisp_jax.parallel.chips import Topology
+from crisp_jax.workflows.pipeline import run_stage
+from crisp_jax.workflows.planning.parts import parts_of
+from crisp_jax.workflows.planning.plan import compiled_scratch, plan_run, target_runtime
+from crisp_jax.workflows.planning.shapes import SHAPES
+from crisp_jax.workflows.runs import make_runtime
+from crisp_jax.workflows.settings import Settings
+from data_gen.common.errors import InputError
+
+WIDTH, MLP, LAYERS, VOCAB, P, G, R = 256, 768, 3, 1280, 96, 4, 200
+
+
+@pytest.mark.parametrize(("name", "billions"), [*zip(SHAPES, [0.6, 4, 8.2, 7.6], strict=True)])
+def test_the_carried_shapes_have_the_published_sizes(name, billions):
+    weights = named_weights(Decoder(read_architecture(SHAPES[name]))).values()
+    assert round(sum(math.prod(v.get_value().shape) for v in weights) / 1e9, 1) == billions
+
+
+def test_training_costs_about_six_flops_a_weight_and_token():
+    arch = read_architecture(SHAPES["Qwen/Qwen3-8B"])
+    flops = pass_flops(
+        Decoder(arch, labels=1, tuning=Tuning()), [EncodedGroup([0] * 8, [[0] * 8])], backward=True
+    )
+    assert flops == pytest.approx(6 * 6.95e9 * 16, rel=0.01)  # Its weights outside the embeddings.
+
+
+def test_a_plan_that_does_not_fit_names_overrides_that_do(capsys):
+    flags = ["--config.rm.micro_batch_size=0", "--config.runtime.row_tokens=49152"]
+    command = ["plan", "--config", "rm_qwen3_4b", "--topology", "v5e-16", "--json", "--estimate"]
+    assert main([*command, *flags]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["fits"], plan["source"]) == (False, "estimate")
+    assert plan["bytes_per_chip"] > plan["capacity_bytes"]
+    mended = load_config("rm_qwen3_4b", flags + plan["overrides"])
+    assert plan_run(mended, "v5e-16", estimate=True).fits
+
+
+def test_a_slices_name_counts_cores_where_a_chip_has_two():
+    assert Topology.named("v5p-128")[2:] == (64, "v5p:4x4x4")
+    assert Topology.named("v5litepod-64")[2:] == (64, "v5e:8x8")
+    with pytest.raises(InputError, match="v5e-4, v5e-8"):
+        Topology.named("v5e-12")
+
+
+def grpo_plan(*overrides, mean=0):
+    config = load_config("grpo_qwen3_8b", ["stages=('grpo',)", *overrides])
+    plan = plan_run(config, "v5e-64", estimate=True, mean_response_length=mean)
+    assert plan.fits
+    return {step.name.split()[1]: step for step in plan.steps}
+
+
+def test_short_responses_save_on_the_update_and_only_carry_over_on_the_longest():
+    full, short, carried = (
+        grpo_plan(),
+        grpo_plan(mean=700),
+        grpo_plan("grpo.max_staleness=2", mean=700),
+    )
+    tokens = (512 + 8 * 700) / (512 + 8 * 2048)
+    assert short["update"].flops / full["update"].flops == pytest.approx(tokens, rel=0.05)
+    weights = [plan["rollout"].seconds_by_part["weights"] for plan in (full, short, carried)]
+    # For each of 2,048 tokens a chip reads a quarter of 8.2 billion weights, at 819 GB a second.
+    assert weights == pytest.approx([10.25, 10.25, 10.25 / 3], rel=0.03)
+
+
+def test_the_papers_four_prompts_fit_a_pod_and_the_plan_splits_their_time(capsys):
+    flags = ["--config.grpo.batch_size=4", "--mean-response-length=700", "--estimate"]
+    assert main(["plan", "--config", "grpo_qwen3_8b", "--topology", "v5e-64", *flags]) == 0
+    shown = capsys.readouterr().out
+    assert "Fits v5e-64" in shown
+    shares = re.search(r"Rollout (\d+)%, reward (\d+)%, update (\d+)%", shown).groups()
+    assert sum(map(int, shares)) == pytest.approx(100, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "topology", "overrides"),
+    [
+        ("grpo_qwen3_8b", "v5e-64", ["stages=('grpo',)", "grpo.batch_size=4"]),
+        pytest.param("rm_qwen3_4b", "v5e-16", [], marks=pytest.mark.slow),
+        pytest.param(
+            "grpo_r1_distill_7b",
+            "v6e-256",
+            ["stages=('sft','dpo','ngs','grpo')", "grpo.max_staleness=2", "mesh.sampling_tensor=2"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_real_steps_lower_for_a_pod_with_its_kernels(name, topology, overrides):
+    settings, target = Settings(load_config(name, overrides)), Topology.named(topology)
+    kernels = {}
+    for part in parts_of(settings, target_runtime(settings.shared, target, False), target):
+        for program in part.largest_programs():
+            exported = jax.export.export(program.fn, platforms=["tpu"])(
+                *program.args, **program.static
+            )
+            assert exported.nr_devices == target.chips
+            names = re.findall(
+                r'kernel_name = "(splash_mha_[a-z]+|read_pages)', exported.mlir_module()
+            )
+            kernels[program.name] = set(names)
+    assert kernels["round_gradients"] == {"splash_mha_fwd", "splash_mha_dkv"}  # With dq fused in.
+    if "grpo" in settings.config.stages:
+        assert kernels["burst"] == {"read_pages"}
+        assert kernels["prefill"] == kernels["score"] == kernels["log_probs"] == {"splash_mha_fwd"}
+
+
+class Built(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("stage", "loop", "overrides"),
+    [
+        ("sft", "supervised", ["sft.lora_rank=2", "sft.batch_size=64", "runtime.row_tokens=128"]),
+        ("grpo", "grpo.trainer", ["grpo.max_staleness=1", "grpo.minibatch_size=4"]),
+    ],
+)
+def test_a_plan_lowers_the_very_updates_of_a_run(
+    models, tmp_path, monkeypatch, stage, loop, overrides
+):
+    """The prompts are all cut to their limit, and so are as long as a plan takes them to be."""
+    rm = shutil.copytree(models(labels=1), tmp_path / "rm")
+    more = (
+        f"stages=({stage!r},)",
+        f"grpo.reward_model={rm}",
+        "grpo.ngs_weight=0",
+        "grpo.kl_weight=0.1",
+    )
+    config = small_config(models, *more, "policy.max_prompt_length=40", *overrides)
+
+    def stop(task, state, *_):
+        raise Built(list(task.programs(state)))
+
+    def updates(programs):
+        names = "round_gradients", "log_probs", "apply"
+        largest = {p.name: p for p in reversed(programs) if p.name in names}
+        return {name: program.lower().as_text() for name, program in largest.items()}
+
+    monkeypatch.setattr(f"crisp_jax.training.{loop}.train", stop)
+    with pytest.raises(Built) as built:
+        run_stage(stage, config, tmp_path / "run")
+    settings = Settings(config)
+    *_, update = parts_of(settings, make_runtime(settings.shared), Topology.named("v5e-8"))
+    planned, real = updates(list(update.programs)), updates(built.value.args[0])
+    assert {"round_gradients", "apply"} <= set(real)
+    assert [name for name in real if planned[name] != real[name]] == []
+
+
+def small_policy(folder, *more):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": MLP, "num_hidden_layers": LAYERS}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCAB}
+    (folder / "config.json").write_text(json.dumps(SHAPES["Qwen/Qwen3-0.6B"] | sizes | heads))
+    return [
+        *("stages=('grpo',)", "mesh.tensor=2", "runtime.logit_chunk=80", f"grpo.group_size={G}"),
+        *("grpo.batch_size=2", "grpo.kl_weight=0", f"policy.model={folder}"),
+        *(f"policy.max_prompt_length={P}", f"policy.max_response_length={R}", *more),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_estimated_memory_is_near_xlas_on_simulated_devices(tmp_path, remat):
+    config = load_config("planted", small_policy(tmp_path, "grpo.batch_size=8"))
+    parts = parts_of(Settings(config), tiny.runtime(1, 2, 2, remat=remat), Topology.named("v5e-4"))
+    for part in parts:
+        if part.name != "grpo reward":
+            ratio = part.scratch_bytes / max(map(compiled_scratch, part.largest_programs()))
+            print(part.name, remat, round(ratio, 2))
+            assert 0.67 < ratio < 2
+
+
+COMPILE = """
+import sys
+from crisp_configs import load_config
+from crisp_jax.workflows.planning.plan import Settings, Topology, parts_of, target_runtime
+
+settings, target = Settings(load_config("planted", sys.argv[2:])), Topology.named("v5e-4")
+for part in parts_of(settings, target_runtime(settings.shared, target, True), target):
+    for program in part.largest_programs():
+        if program.name in ("burst", "round_gradients"):
+            with open(f"{sys.argv[1]}/{program.name}", "w") as file:
+                file.write(program.lower().compile().as_text())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu")
+def test_grpo_compiles_for_a_tpu_with_the_layout_that_we_promise(tmp_path):
+    overrides = small_policy(tmp_path)
+    offline = ["unshare", "--map-root-user", "--net"]
+    subprocess.run([*offline, sys.executable, "-c", COMPILE, tmp_path, *overrides], check=True)
+    rollout, update = ((tmp_path / name).read_text() for name in ("burst", "round_gradients"))
+
+    assert "splash_mha_fwd" in update
+    assert "splash_mha_dkv" in update
+    with_vocabulary = [
+        s for s in compiled_text.shapes(update) if s[-1] in (VOCAB, VOCAB // 2) and WIDTH not in s
+    ]
+    assert 0 < compiled_text.largest(with_vocabulary) < G * R * VOCAB // 2
+    gathered = compiled_text.collectives(update, "all-gather", "")
+    assert any(MLP // 2 in shape and WIDTH in shape for shape in gathered)
+    assert not any(len(shape) == 3 and shape[0] == LAYERS for shape in gathered)
+    assert "read_pages" in rollout
+    each_token = compiled_text.collectives(rollout, "all-gather", "while/body/")
+    assert 0 < compiled_text.largest(each_token) <= G * VOCAB

@@ -1,0 +1,198 @@
+import json
+import os
+from unittest import mock
+
+import jax
+import pytest
+import real_hosts
+import stand_in_bucket
+from etils import epath
+from stand_in_bucket import URL
+
+from crisp_configs import config_names, load_config
+from crisp_jax import run_pipeline
+from crisp_jax.data import planted
+from crisp_jax.workdir.metrics import read_metrics
+from crisp_jax.workflows import sweep
+from crisp_jax.workflows.runs import make_runtime, open_run
+from crisp_jax.workflows.settings import Settings
+from data_gen.common.errors import InputError
+
+
+def config_with(grid, **block):
+    config = load_config("planted").unlock()
+    config.sweep = {"grid": grid, **block}
+    return config
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The (folder, config) of each pipeline that the sweep starts, in place of running it."""
+    started = []
+
+    def record(config, folder):
+        started.append((folder.name, config))
+        open_run(config, folder)[1].results.record({})
+        return {"rm.pair_accuracy": 0.75}
+
+    monkeypatch.setattr(sweep, "run_pipeline", record)
+    monkeypatch.setattr(sweep, "check_stages", lambda *_: None)  # It would fetch real models.
+    monkeypatch.setattr(sweep, "check_evaluations", lambda *_: {})
+    monkeypatch.setattr(sweep, "write_report", lambda _: "")
+    return started
+
+
+@pytest.mark.parametrize("name", [n for n in config_names("train") if n.startswith("sweep_")])
+def test_each_shipped_sweep_has_several_valid_trials_and_one_shared_run(name, tmp_path, runs):
+    results = sweep.run_sweep(load_config(name), tmp_path)
+    assert len(results) > 1
+    assert [folder for folder, _ in runs] == ["shared", *results]
+
+
+def test_the_command_line_can_replace_a_grids_values():
+    config = load_config("sweep_planted", ["sweep.grid.grpo.ngs_weight=(0,1)", "sweep.seeds=(3,)"])
+    names = [trial.name for trial in sweep.list_trials(config)]
+    assert names == ["grpo.ngs_weight=0.0,seed=3", "grpo.ngs_weight=1.0,seed=3"]
+
+
+def test_awkward_values_get_distinct_plain_folders():
+    values = ("../a b", "../a/b", "x" * 300, "x" * 301)
+    names = {t.name for t in sweep.list_trials(config_with({"policy": {"instruction": values}}))}
+    assert len(names) == 4
+    assert all(len(name) < 255 and not set(name) & set("/ ") for name in names)
+
+
+def test_earlier_stages_are_trained_once_for_each_setting_that_they_read(tmp_path, runs):
+    grid = {"rm": {"margin": (0.0, 1.0)}, "grpo": {"ngs_weight": (0.1, 0.2)}}
+    results = sweep.run_sweep(config_with(grid, seeds=(4, 5)), tmp_path)
+    shared = {name: config for name, config in runs if name.startswith("shared")}
+    assert (len(runs), len(results)) == (10, 8)
+    assert [(c.rm.margin, c.seed, c.stages) for c in shared.values()] == [
+        (margin, 0, ("rm", "ngs", "sft")) for margin in (0.0, 1.0)
+    ]
+    index = json.loads((tmp_path / "sweep.json").read_text())
+    for trial in index["trials"]:
+        config = dict(runs)[trial["name"]]
+        assert trial["overrides"] == {key: config[key] for key in ("grpo.ngs_weight", "rm.margin")}
+        assert (config.seed, config.stages) == (trial["seed"], ("calibrate", "grpo", "eval"))
+        assert shared[os.path.basename(config.init_from)].rm.margin == config.rm.margin
+        stored = json.loads((tmp_path / trial["name"] / "results.json").read_text())
+        assert stored["rm.pair_accuracy"] == 0.75
+
+
+def test_a_reward_model_from_init_from_is_not_trained_again(tmp_path, runs):
+    (tmp_path / "old/rm").mkdir(parents=True)
+    for folder in ("old", "old/rm"):
+        (tmp_path / folder / "config.json").write_text('{"version": 1, "config": {}}')
+    config = config_with({}, seeds=(0, 1))
+    config.update(init_from=str(tmp_path / "old"), stages=("rm", "grpo"))
+    sweep.run_sweep(config, tmp_path / "sweep")
+    assert [(c.stages, c.init_from) for _, c in runs] == [(("grpo",), config.init_from)] * 2
+
+
+def test_a_sweep_without_grpo_shares_nothing(tmp_path, runs):
+    config = config_with({}, seeds=(0, 1))
+    config.stages = ("rm",)
+    sweep.run_sweep(config, tmp_path)
+    assert [(name, c.stages) for name, c in runs] == [("seed=0", ("rm",)), ("seed=1", ("rm",))]
+
+
+def test_a_later_part_waits_for_the_shared_stages_and_never_trains_them(
+    tmp_path, runs, monkeypatch
+):
+    config = config_with({}, seeds=(0, 1, 2))
+    monkeypatch.setattr(sweep.time, "sleep", lambda _: sweep.run_sweep(config, tmp_path, parts=2))
+    assert list(sweep.run_sweep(config, tmp_path, part=1, parts=2)) == ["seed=1"]
+    assert [name for name, _ in runs] == ["shared", "seed=0", "seed=2", "seed=1"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "options", "message"),
+    [
+        ({"grpo": {"ngs_wieght": (0.1,)}}, {}, "can't set grpo.ngs_wieght"),
+        ({"gpro": {"ngs_weight": (0.1,)}}, {}, "can't set gpro.ngs_weight"),
+        ({"grpo": {"ngs_weight": ("high",)}}, {}, "can't set grpo.ngs_weight to 'high'"),
+        ({"grpo": {"ngs_weight": 0.1}}, {}, "Give a tuple"),
+        ({"grpo": {"ngs_weight": (0.1, -1)}}, {}, "Trial grpo.ngs_weight=-1.0"),
+        ({"grpo": {"minibatch_size": (8, 7)}}, {}, "Try --config.grpo.minibatch_size=8"),
+        ({"grpo": {"steps": tuple(range(201))}}, {}, "201 trials"),
+        ({"eval": {"audit": {"questions": (1, -1)}}}, {}, "eval.audit.questions can't be"),
+        ((0.1, 0.2), {}, "Nest sweep.grid"),
+        ({"seed": (1, 2)}, {}, "sweep.seeds"),
+        ({"grpo": {"steps": (1, 2)}}, {"part": 2, "parts": 2}, "no part 2/2"),
+    ],
+)
+def test_a_mistake_in_any_trial_is_refused_before_the_first(tmp_path, runs, grid, options, message):
+    with pytest.raises(InputError, match=message):
+        sweep.run_sweep(config_with(grid), tmp_path, **options)
+    assert not runs
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["llm.roles.judge.model=j"], "'judge' has no key"),
+        (["eval.culshield.path=absent.json"], "absent.json"),
+        (["eval.names=('pairs','normcompass')"], "needs a judge"),
+    ],
+)
+def test_what_an_evaluation_lacks_is_found_before_any_training(
+    tmp_path, monkeypatch, flags, message
+):
+    for variable in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delattr(sweep, "run_pipeline")
+    monkeypatch.setattr(sweep, "check_stages", lambda *_: None)
+    with pytest.raises(InputError, match=message):
+        sweep.run_sweep(load_config("sweep_planted", ["data.path=starter", *flags]), tmp_path)
+
+
+def test_a_config_without_a_sweep_is_refused(tmp_path):
+    with pytest.raises(InputError, match="sweep_planted"):
+        sweep.run_sweep(load_config("planted"), tmp_path)
+
+
+def sweep_in_a_bucket(root):
+    """Runs the planted sweep twice, with its workdir, data and models behind gs://."""
+    os.environ["CRISP_MODEL_MIRROR"] = f"{URL}/models"
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    settings = {"data.path": f"{URL}/data", "eval.names": ("pairs",)}
+    settings |= {"rm.model": f"{URL}/models/Org/Tiny", "ngs.model": "Org/Tiny"}
+    # Long enough a warm start that some outputs are valid, and so have a reward.
+    settings |= {"policy.model": "Org/Tiny", "sft.steps": 80}
+    config = load_config("sweep_planted", real_hosts.flags(settings))
+    compiled, by_run = [], {}
+
+    def note(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(fun_name)
+
+    def run_and_note(config, workdir):
+        before = len(compiled)
+        figures = run_pipeline(config, workdir)
+        by_run.setdefault(workdir.name, set(compiled[before:]))
+        return figures
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    with stand_in_bucket.mounted(root), mock.patch.object(sweep, "run_pipeline", run_and_note):
+        workdir = epath.Path(f"{URL}/sweep")
+        planted.World(**config.planted).write(epath.Path(config.data.path))
+        planted.write_model(epath.Path(config.rm.model), 0, make_runtime(Settings(config).shared))
+        first = sweep.run_sweep(config, workdir)
+        before = {name: read_metrics(workdir / name / "policy") for name in first}
+        assert sweep.run_sweep(config, workdir) == first
+        assert {name: read_metrics(workdir / name / "policy") for name in first} == before
+    return first, [by_run[name] for name in first]
+
+
+@pytest.mark.slow
+def test_three_values_of_lambda_run_in_a_bucket_and_compile_once(tmp_path):
+    results, compiled = real_hosts.on_one_device(sweep_in_a_bucket, tmp_path)
+    assert {"jit(_round_gradients)", "jit(_rewards)"} <= compiled[0]
+    assert compiled[1:] == [set(), set()]
+    low, middle, high = (figures["policy.reward_before"] for figures in results.values())
+    assert (high - low) / 0.5 == pytest.approx((middle - low) / 0.2, rel=1e-3)
+    assert high > low
+    page = (tmp_path / "stand-in/sweep/report.html").read_text()
+    assert all(name in page for name in results)
