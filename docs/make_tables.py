@@ -67,7 +67,8 @@ def stage_keys() -> Rows:
     for block, kind in stage_blocks().items():
         common = TrainerConfig.model_fields if issubclass(kind, TrainerConfig) else ()
         for key, meaning in keys(kind, f"{block}.", skip=common):
-            yield key, "Likewise." if first.setdefault(meaning, key) != key else meaning
+            owner = first.setdefault(meaning, block)
+            yield key, meaning if owner == block else f"As `{owner}`'s."
 
 
 def eval_keys() -> Rows:

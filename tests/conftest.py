@@ -22,6 +22,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither process is left alone with one at the end."""
+    longest = "test_learning.py", "test_two_hosts.py", "test_eval_planted.py", "test_docs_run.py"
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture
 def interruptible():
     """Ctrl-C reaches this process and its children, even in a background job, which ignores it."""

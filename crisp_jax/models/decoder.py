@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -135,16 +136,16 @@ def _scan_turns(
     layer: Layer, numbers: range, x: Array, stack: Block, part: slice, runtime: Runtime
 ) -> tuple[Array, Any]:
     """Runs a part of a stack whose layers, turn after turn, are like those of these `numbers`."""
-
-    # The block is picked out inside, or the scan would keep a copy of it for the backward pass.
-    @functools.partial(
-        jax.checkpoint, static_argnums=0, prevent_cse=False, policy=_SAVED[runtime.remat]
+    one = jax.checkpoint(
+        lambda i, x, block: layer(numbers[i], x, block),
+        static_argnums=0,
+        prevent_cse=False,
+        policy=_SAVED[runtime.remat],
     )
-    def one(i: int, x: Array, blocks: Block) -> tuple[Array, Any]:
-        return layer(numbers[i], x, jax.tree.map(lambda weight: weight[i], blocks))
-
-    turns = jax.tree.map(lambda w: w[part].reshape(-1, len(numbers), *w.shape[1:]), stack)
-    x, kept = jax.lax.scan(lambda x, blocks: _in_turn(one, x, [blocks] * len(numbers)), x, turns)
+    # Layers that are all alike take their stack whole. A reshape would cost a copy of it.
+    places = [slice(part.start + i, part.stop, len(numbers)) for i in range(len(numbers))]
+    turns = [jax.tree.map(operator.itemgetter(place), stack) for place in places]
+    x, kept = jax.lax.scan(functools.partial(_in_turn, one), x, turns)
     return x, jax.tree.map(lambda *each: jax.lax.collapse(jnp.stack(each, 1), 0, 2), *kept)
 
 

@@ -45,7 +45,6 @@ class Checkpoints:
 
     def __init__(self, folder: epath.Path, *, keep: int) -> None:
         self.folder = folder if is_remote(folder) else folder.resolve()
-        on_leader(self._remove_unfinished)
         self._handler = ocp.StandardCheckpointHandler()
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep,
@@ -62,7 +61,7 @@ class Checkpoints:
         """Returns once the arrays are off the devices. Older checkpoints go when this is whole."""
         with self._explained():
             self._manager.wait_until_finished()
-            self._saving = step, int(_checksum(state))
+            self._saving = step, {"version": VERSION, "checksum": int(_checksum(state))}
             args = ocp.args.Composite(state=ocp.args.StandardSave(_as_tree(state)))
             self._manager.save(step, args=args, force=True)
 
@@ -92,13 +91,9 @@ class Checkpoints:
 
     def _write_notes(self) -> None:
         """Orbax calls it on the leader, once every host's shards are written."""
-        step, checksum = self._saving
-        write_json(
-            self.folder / str(step) / CHECKPOINT_NOTES, {"version": VERSION, "checksum": checksum}
-        )
-
-    def _remove_unfinished(self) -> None:
-        for path in self.folder.iterdir() if self.folder.exists() else ():
+        step, notes = self._saving
+        write_json(self.folder / str(step) / CHECKPOINT_NOTES, notes)
+        for path in self.folder.iterdir():  # Saves that were cut short.
             if path.name.isdecimal() and not (path / CHECKPOINT_NOTES).exists():
                 path.rmtree()
 

@@ -77,17 +77,6 @@ def learning_rate(step: Array, schedule: Schedule, options: UpdateOptions) -> Fl
     return share * schedule.learning_rate
 
 
-def _optimiser(rate: Array, options: UpdateOptions) -> optax.GradientTransformation:
-    def matrices(params: Weights) -> dict[str, bool]:
-        return {name: not name.endswith(("norm.weight", "bias")) for name in params}
-
-    limit, decay = options.max_grad_norm, options.weight_decay
-    return optax.chain(
-        optax.clip_by_global_norm(limit) if limit else optax.identity(),
-        optax.adamw(rate, options.b1, options.b2, weight_decay=decay, mask=matrices),
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class Updater:
     """Takes the gradient of each round, adds them up, and applies the sum.
@@ -169,9 +158,17 @@ def _apply(
     options: UpdateOptions,
     runtime: Runtime,
 ) -> tuple[TrainState, dict[str, Mean]]:
-    grads = optax.tree.scale(loss._replace(total=1.0).value, grads)
-    rate, norm = learning_rate(state.step, schedule, options), optax.tree.norm(grads)
-    optimiser = _optimiser(rate, options)
+    scale, rate = loss._replace(total=1.0).value, learning_rate(state.step, schedule, options)
+    norm = scale * optax.tree.norm(grads)
+    # Clipping joins that one factor. For Qwen3-0.6B on a CPU, optax.clip_by_global_norm takes
+    # 15% more scratch memory here, and 31% more memory traffic.
+    if options.max_grad_norm:
+        scale *= jnp.minimum(1, options.max_grad_norm / norm)
+    matrices = {name: not name.endswith(("norm.weight", "bias")) for name in grads}
+    optimiser = optax.chain(
+        optax.scale(scale),
+        optax.adamw(rate, options.b1, options.b2, weight_decay=options.weight_decay, mask=matrices),
+    )
     # Only Adam has a state, and a checkpoint holds that alone.
     before = optax.tree.set(optimiser.init(state.params), ScaleByAdamState=state.adam)
     updates, after = optimiser.update(grads, before, state.params)

@@ -9,6 +9,7 @@ import optax
 import pytest
 import stand_in_bucket
 import tiny
+from doc_examples import ROOT
 from etils import epath
 
 from crisp_jax.training.checkpoints import Checkpoints
@@ -74,6 +75,16 @@ def test_an_unfinished_save_is_ignored_and_then_replaced(folder, runtime):
     assert_restores(folder, 1, runtime)
     save(folder, [2], runtime)
     assert_restores(folder, 2, runtime)
+
+
+def test_a_whole_save_clears_away_unfinished_ones_and_the_first_releases(tmp_path, runtime):
+    released = ROOT / "tests/stored/half_trained/rm/rm/checkpoints"
+    folder = shutil.copytree(released, tmp_path / "checkpoints")
+    (folder / "4/state").mkdir(parents=True)
+    save(folder, [5], runtime)
+    assert sorted(path.name for path in folder.iterdir()) == ["3", "5"]
+    save(folder, [6], runtime)
+    assert sorted(path.name for path in folder.iterdir()) == ["5", "6"]
 
 
 def largest(folder):
