@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in _STAGES.items():
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
         command.add_argument(
-            "--config", default="default", help="default, quickstart, paper or a Python file"
+            "--config", default="default", help="default, quickstart, paper_data or a Python file"
         )
         command.add_argument("--workdir", help="the folder for the dataset and the stored replies")
         command.add_argument(

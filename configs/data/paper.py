@@ -1,4 +1,4 @@
-"""The paper's recipe: three chronotopes a norm, five rounds, ten responders, eight pairs.
+"""The default recipe at the paper's sizes, with ten responders. `paper_data` has its agents too.
 
 Set `data.path` to a folder with your copies of NormAd, CulturalBench and FORK, and give each
 `llm.roles.responder_N` its own model.

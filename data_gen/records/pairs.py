@@ -4,22 +4,40 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Literal, get_args
+
+from data_gen.common.errors import check_choice
+
+Balance = Literal["gaps", "scores"]
 
 
 def select_pairs(
-    scores: Sequence[int], *, max_pairs: int, seed: int | str
+    scores: Sequence[int], *, max_pairs: int, seed: int | str, balance: Balance = "gaps"
 ) -> list[tuple[int, int]]:
-    """Up to `max_pairs` (better, worse) indices into `scores`, balanced over score gaps.
+    """Up to `max_pairs` (better, worse) indices into `scores`. Ties give no pair.
 
-    Ties give no pair. The gaps take turns, so two gaps' counts differ by at most one unless the
-    rarer has run out. The seed decides which pairs of a gap are kept.
+    By "gaps", the score gaps take turns, so two gaps' counts differ by at most one unless the
+    rarer has run out. By "scores", each score keeps as many responses as the rarest has, and
+    pairs are drawn uniformly from those. The seed decides which are kept.
     """
+    check_choice("balance", balance, get_args(Balance))
+    select = _by_gaps if balance == "gaps" else _by_scores
+    return sorted(select(scores, max_pairs, random.Random(seed)))
+
+
+def _by_scores(scores: Sequence[int], most: int, rng: random.Random) -> list[tuple[int, int]]:
+    tiers = [[i for i, own in enumerate(scores) if own == score] for score in sorted(set(scores))]
+    kept = [i for tier in tiers for i in rng.sample(tier, min(map(len, tiers)))]
+    pairs = [(i, j) for i, j in itertools.permutations(kept, 2) if scores[i] > scores[j]]
+    return rng.sample(pairs, min(most, len(pairs)))
+
+
+def _by_gaps(scores: Sequence[int], most: int, rng: random.Random) -> list[tuple[int, int]]:
     by_gap = defaultdict(list)
     for better, worse in itertools.permutations(range(len(scores)), 2):
         if scores[better] > scores[worse]:
             by_gap[scores[better] - scores[worse]].append((better, worse))
-    rng = random.Random(seed)
     queues = [rng.sample(pairs, len(pairs)) for _, pairs in sorted(by_gap.items())]
     rng.shuffle(queues)
     in_turn = (pair for turn in itertools.zip_longest(*queues) for pair in turn if pair)
-    return sorted(itertools.islice(in_turn, max_pairs))
+    return list(itertools.islice(in_turn, most))

@@ -39,10 +39,17 @@ def keyword(synonyms: dict[str, Any]) -> BeforeValidator:
 
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+# Only the paper's recipe has it, so it is left out of other dumps. A table holds "" in its place.
+Extra = Annotated[
+    str | None,
+    BeforeValidator(lambda value: None if value == "" else value),
+    Field(exclude_if=lambda value: value is None),
+]
 Split = Annotated[
     Literal["train", "validation", "test"] | None,
     keyword({"": None, "val": "validation", "valid": "validation", "dev": "validation"}),
 ]
+Route = Literal["accept", "regenerate", "revise", "discard"]
 
 
 class _Part(BaseModel):
@@ -72,6 +79,7 @@ class Norm(Record):
     culture: Text
     text: Text
     sources: list[str] = []
+    norm_type: Extra = None
 
     @model_validator(mode="after")
     def _fill_id(self) -> Self:
@@ -88,6 +96,16 @@ class Chronotope(_Part):
     activity: Text
 
 
+class DetailedChronotope(Chronotope):
+    """With the paper's further parts. `tension` is the sensible-looking action that is wrong."""
+
+    social_space: Text
+    formality: Text
+    activation: Text
+    tension: Text
+    difference: str  # From the norm's earlier chronotopes.
+
+
 class Round(_Part):
     """One round of refinement: the draft, its answer, the checks it failed and where it went."""
 
@@ -97,7 +115,9 @@ class Round(_Part):
     answer: str = ""
     failed: list[str] = []
     diagnosis: str = ""
-    route: Literal["accept", "regenerate", "revise", "discard"]
+    route: Route
+    expected_answer: Extra = None
+    guidance: Extra = None  # What the Reviser or the Reasoner was told next.
 
 
 class Scenario(Record):
@@ -106,7 +126,7 @@ class Scenario(Record):
     culture: Text
     norm: Text
     norm_id: str = ""
-    chronotope: Chronotope | str | None = None
+    chronotope: DetailedChronotope | Chronotope | str | None = None
     scenario: Text
     question: Text
     split: Split = None
@@ -131,6 +151,7 @@ class ScoredResponse(_Part):
     score: int = Field(ge=1, le=5)
     origin: str = ""
     judge: str = ""
+    reasoning: Extra = None
 
 
 class ScoredScenario(Scenario):
@@ -158,6 +179,7 @@ class GroundingExample(Record):
     rationale: Text
     grounded: Annotated[bool, keyword({"grounded": True, "ungrounded": False})]
     split: Split = None
+    answer: Extra = None  # The one that the rationale leads to.
 
     @model_validator(mode="after")
     def _fill_ids(self) -> Self:

@@ -94,12 +94,15 @@ def _features(kind: type[BaseModel]) -> dict[str, Any]:
     }
 
 
-def _example(row: int, record: BaseModel) -> dict[str, Any]:
+def _example(record: BaseModel) -> dict[str, Any]:
+    values = dict.fromkeys(type(record).model_fields) | record.model_dump()
     fields = {
         name: json.dumps(value) if name in _JSON_FIELDS else "" if value is None else value
-        for name, value in record.model_dump().items()
+        for name, value in values.items()
     }
-    return {"row": row, **fields}
+    if isinstance(record, schemas.ScoredScenario):
+        fields["responses"] = [_example(response) for response in record.responses]
+    return fields
 
 
 def _by_split(records: Sequence[BaseModel]) -> dict[str, _Numbered]:
@@ -134,7 +137,7 @@ def write_dataset(kind: type[BaseModel], records: Sequence[BaseModel], output: e
         def _generate_examples(self, rows: _Numbered) -> Any:
             while rows:  # TFDS keeps its builders, which must not keep the records.
                 row, record = rows.popleft()
-                yield row, _example(row, record)
+                yield row, {"row": row, **_example(record)}
 
     (output / dataset).rmtree(missing_ok=True)
     with contextlib.redirect_stdout(None):  # TFDS announces a download where there is none.

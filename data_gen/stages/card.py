@@ -4,7 +4,7 @@ import dataclasses
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,10 @@ class DataCard:
     cost: Table
 
 
-def write_card(workdir: epath.Path, spent: Sequence[tuple[str, Usage]]) -> DataCard:
-    """Counts what the workdir holds, and writes `data_card.md` in it."""
+def write_card(
+    workdir: epath.Path, spent: Sequence[tuple[str, Usage]], group: Callable[[str], str]
+) -> DataCard:
+    """Counts what the workdir holds, with cultures under their `group`, into `data_card.md`."""
     # The largest file goes first, and is let go of before the others are read.
     pair_splits = [pair.split for pair in read_output(workdir, "pairs", PreferencePair)]
     norms = read_output(workdir, "norms", Norm)
@@ -68,7 +70,7 @@ def write_card(workdir: epath.Path, spent: Sequence[tuple[str, Usage]]) -> DataC
             {"": name, **{split: rows.count(split) for split in ("train", "validation", "test")}}
             for name, rows in splits.items()
         ],
-        funnel=_funnel(norms, scenarios, discarded),
+        funnel=_funnel(norms, scenarios, discarded, group),
         checks=_checks(scenarios, discarded),
         scores=_scores(scored),
         length_correlation=_length_correlation(scored),
@@ -82,12 +84,15 @@ def write_card(workdir: epath.Path, spent: Sequence[tuple[str, Usage]]) -> DataC
     return card
 
 
-def _funnel(norms: list[Norm], kept: list[Scenario], discarded: list[Reject]) -> Table:
+def _funnel(
+    norms: list[Norm], kept: list[Scenario], discarded: list[Reject], group: Callable[[str], str]
+) -> Table:
     columns = ["norms", "drafts", "kept at once", "kept after repair", "discarded"]
     events = [(norm.culture, "norms") for norm in norms]
     events += [(s.culture, columns[3] if len(s.history) > 1 else columns[2]) for s in kept]
     events += [(reject.culture, "discarded") for reject in discarded]
     events += [(culture, "drafts") for culture, column in events if column != "norms"]
+    events = [(group(culture), column) for culture, column in events]
     counts = Counter(events)
     rows: Table = [
         {"culture": culture, **{column: counts[culture, column] for column in columns}}

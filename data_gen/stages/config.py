@@ -15,6 +15,7 @@ class Data(BaseModel):
     """Where the norms come from. `limit` counts source rows, and 0 is all of them."""
 
     path: str = ""
+    recipe: Literal["default", "paper"] = "default"  # Give it to `data_config`: each has its roles.
     cultures: str = ""  # Such as "Japan, South Korea". Empty keeps all.
     limit: int = Field(default=0, ge=0)
     min_agreement: float = Field(default=0.8, gt=0.5, le=1)  # Of a descriptor that is a norm.
@@ -80,12 +81,17 @@ class DataSettings(BaseModel):
     output: Output = Output()
 
 
-def data_config(*, responders: int = 10) -> ConfigDict:
+def data_config(*, responders: int = 10, recipe: str = "default") -> ConfigDict:
     """The config that config files start from, with roles `responder_1` to `responder_N`."""
     writers = ["planner", "writer", "reasoner", "refiner", "reviser"]
     writers += ["controlled", "distractor", "triplet_writer"]
     checkers = ["extractor", "diagnoser", "verifier", "judge", "norm_match", "triplet_checker"]
+    if recipe == "paper":
+        writers = [role for role in writers if role not in ("refiner", "distractor")]
+        writers += ["advisor", "revision_planner"]
+        checkers.remove("diagnoser")
     config = ConfigDict(DataSettings().model_dump())
+    config.data.recipe = recipe
     config.llm = llm_config(
         {role: {} for role in writers}
         | {role: {"temperature": 0.0} for role in checkers}

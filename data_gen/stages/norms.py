@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-from data_gen.agents.extractor import EXTRACTOR
+from data_gen.agents import Agent
 from data_gen.common import similarity
+from data_gen.common.cultures import culture_name
 from data_gen.records import Norm, content_id
 from data_gen.stages.job import Job
 from data_gen.stages.sources import Quiz
 
 
-async def make_norms(job: Job, items: Sequence[Norm | Quiz]) -> list[Norm]:
+async def make_norms(job: Job, items: Sequence[Norm | Quiz], extractor: Agent[Any]) -> list[Norm]:
     """The distinct norms in the sources. Stated norms come first, so their wording is kept."""
     quizzes = [item for item in items if isinstance(item, Quiz)]
     label = "norms" if quizzes else ""
-    extracted = await job.client.map(lambda quiz: _extract(job, quiz), quizzes, label=label)
+    extracted = await job.client.map(
+        lambda quiz: _extract(job, quiz, extractor), quizzes, label=label
+    )
     norms = [item for item in [*items, *extracted] if isinstance(item, Norm)]
     kept, duplicates = deduplicate(norms, job.settings.data.duplicate_similarity)
     for norm in duplicates:
@@ -22,12 +26,15 @@ async def make_norms(job: Job, items: Sequence[Norm | Quiz]) -> list[Norm]:
     return kept
 
 
-async def _extract(job: Job, quiz: Quiz) -> Norm | None:
+async def _extract(job: Job, quiz: Quiz, extractor: Agent[Any]) -> Norm | None:
     question = Norm(culture=quiz.culture, text=quiz.question)
     values = quiz.model_dump(exclude={"source"})
-    found = await job.attempt("norm", question, EXTRACTOR(job.client, **values))
+    found = await job.attempt("norm", question, extractor(job.client, **values))
     if found and found.is_norm and found.norm.strip():
-        return Norm(culture=quiz.culture, text=found.norm, sources=[quiz.source])
+        said = found.model_dump()  # The paper's extractor also names a culture and a type.
+        culture = culture_name(said.get("culture", "")) or quiz.culture
+        kind = said.get("norm_type")
+        return Norm(culture=culture, text=found.norm, sources=[quiz.source], norm_type=kind)
     if found:
         job.reject("norm", question, "not_a_norm", quiz.question)
     return None

@@ -19,12 +19,11 @@ from data_gen.llm.config import resolve_roles
 from data_gen.records import Norm, Scenario, ScoredScenario, write_tfds
 from data_gen.records.workdir import STAGES_RUN, check_outputs, read_output, write_output
 from data_gen.stages import card, plan
-from data_gen.stages.config import DataSettings
-from data_gen.stages.grounding import make_grounding
+from data_gen.stages.config import RESPONDER_PREFIX, DataSettings
 from data_gen.stages.job import Job, Reject
 from data_gen.stages.norms import make_norms
 from data_gen.stages.pairs import make_pairs
-from data_gen.stages.responses import make_responses
+from data_gen.stages.recipes import RECIPES, Recipe
 from data_gen.stages.resume import check_and_record
 from data_gen.stages.scenarios import make_scenarios
 from data_gen.stages.sources import Quiz, read_sources
@@ -75,7 +74,11 @@ async def make_dataset(
         stage_of = {step.role: step.stage for step in reversed(steps)}
         spent = [(stage_of.get(row.role, ""), row) for row in client.usage()]
         order = (*STAGES, "")
-        return card.write_card(workdir, sorted(spent, key=lambda row: order.index(row[0])))
+        return card.write_card(
+            workdir,
+            sorted(spent, key=lambda row: order.index(row[0])),
+            RECIPES[settings.data.recipe].group,
+        )
 
 
 def estimate_cost(config: ConfigDict, *, stages: Sequence[str] | None = None) -> card.Table:
@@ -116,41 +119,52 @@ def _prepare(
         min_agreement=data.min_agreement,
         min_support=data.min_support,
     )
-    steps = plan.plan_steps(settings, resolve_roles(config.llm), items)
+    responders = [role for role in resolve_roles(config.llm) if role.startswith(RESPONDER_PREFIX)]
+    steps = RECIPES[data.recipe].steps(settings, responders, plan.Counts.expected(settings, items))
     if missing := {step.role for step in steps} - set(config.llm.roles):
-        raise InputError(f"The config has no llm.roles.{min(missing)}. Start from data_config().")
+        raise InputError(
+            f"The config has no llm.roles.{min(missing)}. Start from "
+            f"data_config(recipe={data.recipe!r})."
+        )
     plan.check_prompts(steps, config.llm.prompts)
     return settings, items, steps
 
 
 async def _run_stage(job: Job, workdir: epath.Path, items: list[Norm | Quiz]) -> None:
-    settings = job.settings
+    settings, recipe = job.settings, RECIPES[job.settings.data.recipe]
     if job.stage == "norms":
-        write_output(workdir, "norms", await make_norms(job, items))
+        write_output(workdir, "norms", await make_norms(job, items, recipe.extractor))
     elif job.stage == "scenarios":
         norms = read_output(workdir, "norms", Norm)
-        scenarios = await make_scenarios(job, norms)
+        scenarios = await make_scenarios(job, norms, recipe.plan_settings, recipe.write_and_refine)
         scenarios = assign_splits(norms, scenarios, settings.splits, seed=settings.seed)
         write_output(workdir, "scenarios", scenarios)
         write_output(workdir, "normcompass", [s for s in scenarios if s.split == "test"])
     elif job.stage == "responses":
-        await _answer_scenarios(job, workdir)
+        await _answer_scenarios(job, workdir, recipe)
     else:
-        _write_pairs(settings, workdir)
+        _write_pairs(settings, workdir, recipe)
         if settings.output.tfds and (workdir / "scored.jsonl").exists():
             write_tfds(workdir, workdir / "tfds")
 
 
-def _write_pairs(settings: DataSettings, workdir: epath.Path) -> None:
+def _write_pairs(settings: DataSettings, workdir: epath.Path, recipe: Recipe) -> None:
     scored = read_output(workdir, "scored", ScoredScenario)
-    pairs = make_pairs(scored, max_pairs=settings.output.max_pairs, seed=settings.seed)
+    pairs = make_pairs(
+        scored,
+        max_pairs=settings.output.max_pairs,
+        seed=settings.seed,
+        balance=recipe.balance,
+        names_culture=recipe.names_culture,
+    )
     write_output(workdir, "pairs", list(pairs))
 
 
-async def _answer_scenarios(job: Job, workdir: epath.Path) -> None:
+async def _answer_scenarios(job: Job, workdir: epath.Path, recipe: Recipe) -> None:
     async def answer(scenario: Scenario) -> list[Any]:
-        makers: list[Any] = [make_responses, make_grounding, make_triplet]
-        return await gather(*(make(job, scenario) for make in makers))
+        works: list[Any] = [recipe.answer(job, scenario), make_triplet(job, scenario, recipe.judge)]
+        answers, triplet = await gather(*works)
+        return [*answers, triplet]
 
     scenarios = read_output(workdir, "scenarios", Scenario)
     rows = await job.client.map(answer, scenarios, label="responses")

@@ -1,9 +1,9 @@
 """Which agents a run will call and about how often: for checks up front, and for `--dry-run`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_gen.agents import JUDGE, NORM_MATCH, Agent
 from data_gen.agents.controlled import CONTROLLED
@@ -23,8 +23,8 @@ from data_gen.llm import Usage
 from data_gen.llm.config import Role
 from data_gen.llm.replies import estimate_tokens, format_instruction
 from data_gen.records import Norm
-from data_gen.records.schemas import Chronotope
-from data_gen.stages.config import RESPONDER_PREFIX, DataSettings
+from data_gen.records.schemas import DetailedChronotope
+from data_gen.stages.config import DataSettings
 from data_gen.stages.sources import Quiz
 from data_gen.stages.triplets import CHECKER
 
@@ -32,10 +32,20 @@ from data_gen.stages.triplets import CHECKER
 KEPT_SHARE = 0.9
 MEAN_ROUNDS = 2
 _TOKENS = {"culture": 3, "norm": 30, "scenario": 170, "question": 20, "diagnosis": 80}
-_TOKENS |= {"rationale": 100, "answer": 70, "response": 120}
+_TOKENS |= {"rationale": 100, "answer": 70, "response": 120, "norm_type": 2}
+_TOKENS |= {"expected_answer": 40, "guidance": 60}
+_SETTING = DetailedChronotope(
+    **dict.fromkeys(["social_space", "formality", "activation", "tension", "difference"], "e" * 60),
+    time="a" * 20,
+    place="b" * 40,
+    relations="c" * 40,
+    activity="d" * 40,
+)
 _EXAMPLE: dict[str, Any] = {
     **{name: "abc " * tokens for name, tokens in _TOKENS.items()},
-    "chronotope": Chronotope(time="a" * 20, place="b" * 40, relations="c" * 40, activity="d" * 40),
+    "chronotope": _SETTING,
+    "accepted": [_SETTING],
+    "grounded": True,
     "codes": list(REASON_CODES.values()),
     "right": ["a" * 40],
     "wrong": ["b" * 40],
@@ -66,24 +76,41 @@ class Step:
         return prompt + format_instruction(self.agent.reply)
 
 
-def plan_steps(
-    settings: DataSettings, roles: Mapping[str, Role], items: Sequence[Norm | Quiz]
-) -> list[Step]:
-    """The steps of a whole run on these source rows, as if none were a duplicate."""
-    responders = [role for role in roles if role.startswith(RESPONDER_PREFIX)]
-    drafts = len(items) * settings.scenarios.chronotopes
-    repairs = drafts * (min(MEAN_ROUNDS, settings.scenarios.max_rounds) - 1)
-    kept = drafts * KEPT_SHARE
-    responses, grounding, splits = settings.responses, settings.grounding, settings.splits
-    aimed = len(responses.controlled) + len(responses.top_up) * min(responses.top_up_attempts, 1)
-    shares = {"validation": splits.validation, "test": splits.test}
-    shares["train"] = 1 - sum(shares.values())
-    triplets = kept * sum(shares[name] for name in set(settings.triplets.splits))
+class Counts(NamedTuple):
+    """What a run is likely to make of some source rows, as if none were a duplicate."""
+
+    norms: int
+    quizzes: int
+    drafts: int
+    repairs: int
+    kept: float
+    aimed: int  # Responses to one scenario.
+    triplets: float
+
+    @classmethod
+    def expected(cls, settings: DataSettings, items: Sequence[Norm | Quiz]) -> "Counts":
+        drafts = len(items) * settings.scenarios.chronotopes
+        repairs = drafts * (min(MEAN_ROUNDS, settings.scenarios.max_rounds) - 1)
+        kept, responses, splits = drafts * KEPT_SHARE, settings.responses, settings.splits
+        top_ups = len(responses.top_up) * min(responses.top_up_attempts, 1)
+        shares = {"validation": splits.validation, "test": splits.test}
+        shares["train"] = 1 - sum(shares.values())
+        triplets = kept * sum(shares[name] for name in set(settings.triplets.splits))
+        quizzes, aimed = (
+            sum(isinstance(i, Quiz) for i in items),
+            len(responses.controlled) + top_ups,
+        )
+        return cls(len(items), quizzes, drafts, repairs, kept, aimed, triplets)
+
+
+def default_steps(settings: DataSettings, responders: Sequence[str], counts: Counts) -> list[Step]:
+    norms, quizzes, drafts, repairs, kept, aimed, triplets = counts
+    grounding = settings.grounding
     reasoners = responders or [REASONER.name]
     rationales = kept * grounding.natural / len(reasoners)
     return [
-        Step("norms", EXTRACTOR, sum(isinstance(item, Quiz) for item in items), 50),
-        Step("scenarios", PLANNER, len(items), 50 * settings.scenarios.chronotopes),
+        Step("norms", EXTRACTOR, quizzes, 50),
+        Step("scenarios", PLANNER, norms, 50 * settings.scenarios.chronotopes),
         Step("scenarios", WRITER, drafts, 200),
         Step("scenarios", REASONER, drafts + repairs / 2, 180),
         Step("scenarios", DIAGNOSER, drafts + repairs, 120),
@@ -108,7 +135,7 @@ def check_prompts(steps: Sequence[Step], prompts: str) -> None:
     for step in steps:
         step.agent.check(prompts)
         step.example_prompt(prompts)
-    known = {path.name for path in JUDGE.template.parent.glob("*.jinja")}
+    known = {path.name for path in JUDGE.template.parent.rglob("*.jinja")}
     found = {path.name for path in Path(prompts).glob("*.jinja")}
     unknown = sorted(name for name in found - known if not name.startswith("_"))
     if unknown or not found:

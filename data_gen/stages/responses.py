@@ -40,9 +40,7 @@ async def make_responses(job: Job, scenario: Scenario) -> ScoredScenario | None:
                 job.reject("response", scenario, "duplicate", response.origin)
 
     await add(natural(role) for role in job.responders)
-    # Written responses take the natural ones' length, so that length does not give away the score.
-    words = int(statistics.median([len(text.split()) for text in responses] or [_USUAL_WORDS]))
-    words = words if words >= 10 else _USUAL_WORDS  # A script without spaces.
+    words = usual_words(responses)
     await add(aimed(f"controlled:{s}", s, sample) for sample, s in enumerate(settings.controlled))
     for attempt in range(settings.top_up_attempts):
         lacking = sorted(set(settings.top_up) - {r.score for r in responses.values()})
@@ -52,3 +50,9 @@ async def make_responses(job: Job, scenario: Scenario) -> ScoredScenario | None:
     return ScoredScenario(
         **scenario.model_dump(exclude={"history"}), responses=list(responses.values())
     )
+
+
+def usual_words(natural: Iterable[str]) -> int:
+    """Written responses take the natural ones' length, so that length gives no score away."""
+    words = int(statistics.median([len(text.split()) for text in natural] or [_USUAL_WORDS]))
+    return words if words >= 10 else _USUAL_WORDS  # A script without spaces.

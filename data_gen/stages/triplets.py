@@ -1,6 +1,8 @@
 """Triplets: Appropriate, Generic and Opposite, kept if an independent check agrees."""
 
-from data_gen.agents import JUDGE
+from typing import Any
+
+from data_gen.agents import Agent
 from data_gen.agents.triplet_writer import TRIPLET_WRITER
 from data_gen.llm import gather
 from data_gen.records import Scenario, Triplet
@@ -9,14 +11,14 @@ from data_gen.stages.job import Job, with_norm
 CHECKER = "triplet_checker"
 
 
-async def make_triplet(job: Job, scenario: Scenario) -> Triplet | None:
+async def make_triplet(job: Job, scenario: Scenario, judge: Agent[Any]) -> Triplet | None:
     """The scenario's triplet, if its split gets one and the three pass."""
     if scenario.split not in job.settings.triplets.splits:
         return None
-    return await job.attempt("triplet", scenario, _write_and_check(job, scenario))
+    return await job.attempt("triplet", scenario, _write_and_check(job, scenario, judge))
 
 
-async def _write_and_check(job: Job, scenario: Scenario) -> Triplet | None:
+async def _write_and_check(job: Job, scenario: Scenario, judge: Agent[Any]) -> Triplet | None:
     answers = (await TRIPLET_WRITER(job.client, **with_norm(scenario))).model_dump()
     lengths = [len(text) for text in answers.values()]
     if max(lengths) > job.settings.triplets.max_length_ratio * min(lengths):
@@ -25,7 +27,7 @@ async def _write_and_check(job: Job, scenario: Scenario) -> Triplet | None:
     # The checker sees each answer alone, so neither its label nor its position can sway it.
     verdicts = await gather(
         *(
-            JUDGE(job.client, role=CHECKER, response=a, **with_norm(scenario))
+            judge(job.client, role=CHECKER, response=a, **with_norm(scenario))
             for a in answers.values()
         )
     )

@@ -1,0 +1,1 @@
+"""The stages as the CRISP paper has them, where they differ from the default recipe."""
