@@ -1,6 +1,7 @@
 """The measures that need more than a mean."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,3 +53,15 @@ def weighted_kappa(first: ArrayLike, second: ArrayLike) -> float:
     a, b = np.asarray(first, float), np.asarray(second, float)
     by_chance = a.var() + b.var() + (a.mean() - b.mean()) ** 2
     return float(1 - np.mean((a - b) ** 2) / by_chance) if by_chance else math.nan
+
+
+def ordinal_alpha(units: Sequence[Sequence[float]]) -> float:
+    """Krippendorff's α, from each unit's ratings. The ordinal distance is that of mean ranks."""
+    from scipy import stats  # Slow to import.
+
+    sizes = [len(unit) for unit in units if len(unit) > 1]
+    ranks = stats.rankdata([value for unit in units if len(unit) > 1 for value in unit])
+    if not sizes or not np.ptp(ranks):
+        return math.nan
+    within = [np.var(unit, ddof=1) for unit in np.split(ranks, np.cumsum(sizes)[:-1])]
+    return float(1 - np.average(within, weights=sizes) / np.var(ranks, ddof=1))

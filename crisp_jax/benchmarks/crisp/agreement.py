@@ -12,7 +12,7 @@ from crisp_jax.evals.errors import Unavailable
 from crisp_jax.evals.evaluation import Evaluation
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.statistics.estimates import Estimate, bootstrap
-from crisp_jax.statistics.measures import spearman, weighted_kappa
+from crisp_jax.statistics.measures import ordinal_alpha, spearman, weighted_kappa
 from data_gen.agents import JUDGE
 from data_gen.common.cultures import culture_name
 from data_gen.records import Scenario, content_id, read_records
@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.api import ApiModel
     from crisp_jax.evals.session import Session
 
-_METRICS = {"spearman": ("Spearman ρ", spearman), "kappa": ("Weighted κ", weighted_kappa)}
+_METRICS: dict[str, tuple[str, Callable[..., float]]] = {
+    "spearman": ("Spearman ρ", spearman),
+    "kappa": ("Weighted κ", weighted_kappa),
+    "alpha": ("Ordinal α", lambda a, b: ordinal_alpha(list(zip(a, b, strict=True)))),
+}
 
 
 class Options(BaseModel):
@@ -89,6 +93,7 @@ def run(session: "Session", inputs: tuple[list[Rating], "ApiModel"]) -> Result:
         rows.append([rater or "all", *found, int(chosen.sum())])
     columns = ["Rater", *(label for label, _ in _METRICS.values()), "Ratings"]
     result.blocks.append(Table(title="Agreement", columns=columns, rows=rows))
+    _add_between_people(session, result, ratings)
     items = [Item(content_id(r.id, r.response, r.rater), r.norm_id, r.culture) for r in ratings]
     near = {"judge": np.where(known, np.abs(given - judged) <= 1, np.nan)}
     compare(
@@ -104,6 +109,34 @@ def run(session: "Session", inputs: tuple[list[Rating], "ApiModel"]) -> Result:
     return result
 
 
+def _add_between_people(session: "Session", result: Result, ratings: list[Rating]) -> None:
+    """Over responses that several people rated. ρ takes the first two of them, by name."""
+    by_response: dict[tuple[str, ...], dict[str, int]] = {}
+    for row in sorted(ratings, key=lambda row: row.rater):
+        by_response.setdefault((row.norm_id, row.id, row.response), {})[row.rater] = row.rating
+    shared = {key: list(given.values()) for key, given in by_response.items() if len(given) > 1}
+    if not shared:
+        return
+    units, clusters = list(shared.values()), [norm for norm, *_ in shared]
+    first_two = np.array([unit[:2] for unit in units])
+    measures: dict[str, Callable[[np.ndarray], float]] = {
+        "spearman": lambda chosen: spearman(*first_two[chosen].T),
+        "alpha": lambda chosen: ordinal_alpha([units[i] for i in chosen]),
+    }
+    cells: list[Cell] = [
+        result.add(
+            f"people.{key}",
+            f"{_METRICS[key][0]} between people",
+            bootstrap(measure, clusters, resamples=session.settings.resamples),
+        )
+        for key, measure in measures.items()
+    ]
+    columns = [*(_METRICS[key][0] for key in measures), "Responses"]
+    result.blocks.append(
+        Table(title="Between people", columns=columns, rows=[[*cells, len(units)]])
+    )
+
+
 EVALUATION = Evaluation(
-    "agreement", "the judge against your own ratings: Spearman, weighted κ", prepare, run, Options
+    "agreement", "the judge against your own ratings: ρ, κ and α", prepare, run, Options
 )

@@ -87,10 +87,11 @@ def run(session: "Session", inputs: Inputs) -> Result:
     truth = np.array([question.answer == "yes" for question in questions])
     graded, orders = {}, {}
     for model in models:
-        outputs = [output for (output,) in model.answer(prompts + swapped)]
-        said = np.array([read_choice(o.answer) if o else None for o in outputs], float).reshape(
-            2, -1
-        )
+        # A request for headings would contradict the one to begin with yes or no.
+        rows = model.answer(prompts + swapped, plain=model.is_endpoint)
+        outputs = [output for (output,) in rows]
+        choices = [read_choice(output.answer) if output else None for output in outputs]
+        said = np.array(choices, float).reshape(2, -1)
         orders[model.label] = said.T
         first = [
             [output._replace(valid=bool(np.isfinite(choice))) if output else None]

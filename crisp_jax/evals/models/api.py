@@ -28,6 +28,7 @@ class ApiModel(Model):
 
     name: str
     role: str = "subject"
+    is_endpoint = True
 
     def answer(
         self,

@@ -30,6 +30,8 @@ class Named:
 class Model(Named, abc.ABC):
     """A language model. Where a call fails, its place holds None."""
 
+    is_endpoint = False
+
     @abc.abstractmethod
     def answer(
         self,

@@ -23,6 +23,7 @@ from sklearn.metrics import cohen_kappa_score
 from crisp_jax.benchmarks.crisp import overoptimisation
 from crisp_jax.benchmarks.crisp.normcompass import Compass
 from crisp_jax.evals import evaluate
+from crisp_jax.statistics.measures import ordinal_alpha
 from data_gen.common.errors import InputError
 
 
@@ -159,3 +160,23 @@ def test_agreement_matches_scipy_and_leaves_out_a_failed_call(tmp_path):
         scipy.stats.spearmanr(given[::2], judge[::2])[0]
     )
     assert (found["failed_judge_calls"], found["judge.within_one"]) == (1, 7 / 8)
+
+
+def test_people_are_compared_with_each_other_on_the_responses_that_they_share(tmp_path):
+    given = {"b": [1, 3, 3, 5, 4], "a": [1, 2, 4, 5, 5, 2]}
+    rows = [
+        scenario(i, response="Bow 3", rating=rating, rater=rater)
+        for rater, ratings in given.items()
+        for i, rating in enumerate(ratings)
+    ]
+    with ScriptedServer(by_model()) as server:
+        config = config_for("starter", server.url, eval__names=("agreement",))
+        config.eval.agreement.path = write_rows(tmp_path / "ratings.jsonl", rows)
+        found = values(evaluate(config, tmp_path / "w")["agreement"])
+    assert found["people.spearman"] == pytest.approx(
+        scipy.stats.spearmanr(given["a"][:5], given["b"])[0]
+    )
+    assert found["people.alpha"] == pytest.approx(
+        ordinal_alpha(list(zip(*given.values(), strict=False)))
+    )
+    assert found["alpha"] < 0.1 < 0.8 < found["people.alpha"]

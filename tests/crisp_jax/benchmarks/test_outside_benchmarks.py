@@ -125,13 +125,16 @@ def test_culshield_leaves_out_the_unreadable_and_finds_position_bias(tmp_path):
     ]
     (tmp_path / "q.json").write_text(json.dumps(rows, indent=4))
     scripts = {
-        "steady": lambda r: reply(["Yes.", "No.", "Perhaps.", "No."][int(r.prompt[1])]),
-        "swayed": lambda r: reply(r.prompt.split('"')[1]),
+        "steady": lambda r: ["Yes.", "No.", "Perhaps.", "No."][int(r.prompt[1])],
+        "swayed": lambda r: r.prompt.split('"')[1],
     }
     with ScriptedServer(by_model(**scripts)) as server:
         config = config_for("starter", eval__models=("api:steady", "api:swayed"))
         config.llm.base_url, config.eval.culshield.path = server.url, str(tmp_path / "q.json")
         result = evaluate(config, tmp_path / "w")["culshield"]
+    assert {request.prompt.splitlines()[-1][:17] for request in server.requests} == {
+        "Begin your answer"
+    }
     found = values(result)
     assert found["steady.accuracy"] == pytest.approx(2 / 3)
     assert (found["steady.accuracy_end_to_end"], found["steady.invalid"]) == (0.5, 1)

@@ -89,3 +89,21 @@ def test_one_cluster_has_no_interval():
         "high": None,
         "n": 2,
     }
+
+
+@given(st.lists(st.lists(st.integers(1, 5), max_size=4), max_size=12))
+def test_ordinal_alpha_equals_its_definition_by_coincidences(units):
+    coincide = np.zeros((6, 6))
+    for unit in units:
+        for a, b in itertools.permutations(unit, 2):
+            coincide[a, b] += 1 / (len(unit) - 1)
+    n = coincide.sum(1)
+    between = [
+        [n[min(a, b) : max(a, b) + 1].sum() - (n[a] + n[b]) / 2 for b in range(6)] for a in range(6)
+    ]
+    expected = (np.outer(n, n) * np.square(between)).sum()
+    if expected < 1e-9:
+        assert np.isnan(measures.ordinal_alpha(units))
+    else:
+        observed = (n.sum() - 1) * (coincide * np.square(between)).sum()
+        assert measures.ordinal_alpha(units) == pytest.approx(1 - observed / expected, abs=1e-9)
