@@ -29,8 +29,8 @@ async def answer(
         )
 
     async def natural(role: str) -> ScoredResponse:
-        shown = without_norm(scenario) | {"culture": scenario.culture}
-        response = await paper.RESPONDER(client, role=role, **shown)
+        shown = without_norm(scenario)
+        response = await paper.RESPONDER(client, role=role, culture=scenario.culture, **shown)
         return await judged(response, f"natural:{client.roles[role].model}")
 
     async def aimed(kind: str, score: int, sample: int) -> ScoredResponse:
@@ -81,7 +81,8 @@ async def answer(
 
 async def _label(job: Job, scenario: Scenario, response: ScoredResponse) -> GroundingExample | None:
     """Keeps a response that recovered the norm, or that missed it. Other failures are left out."""
-    texts = with_norm(scenario) | {"answer": response.text, "rationale": response.reasoning}
+    texts = with_norm(scenario)
+    texts.update(answer=response.text, rationale=response.reasoning)
     match = (await paper.NORM_MATCH(job.client, **texts)).score
     if match == 1 or (match == 2 and response.score < _RIGHT):
         reason = "partial_match" if match == 1 else "norm_not_applied"

@@ -49,7 +49,8 @@ async def write_and_refine(
     draft = await paper.WRITER(client, **hidden)
     retry: dict[str, Any] = {"guidance": ""}
     for number in range(max_rounds):
-        item, answered = draft.model_dump(), {"rationale": "", "answer": ""}
+        item = draft.model_dump()
+        answered: dict[str, Any] = {"rationale": "", "answer": ""}
         if similarity.quotes(f"{draft.scenario} {draft.question}", norm.text):
             faults = {"norm_leakage": QUOTES_NORM}
         else:
