@@ -85,10 +85,8 @@ class Run:
     def require(self, model: str) -> ModelFolder:
         if found := self.find(model):
             return found
-        trains, (command,) = (
-            self.models[model],
-            [s.command for s in self.stages if s.leaves == model],
-        )
+        trains = self.models[model]
+        command = next(stage.command for stage in self.stages if stage.leaves == model)
         other = f", or name one with --config.{trains.stand_in}" if trains.stand_in else ""
         raise InputError(
             f"{self.workdir} has no {trains.title.lower()}. Run `crisp {command}` there "

@@ -47,17 +47,19 @@ class Settings:
     """
 
     def __init__(self, config: ConfigDict) -> None:
-        kinds = stage_blocks()
-        _check_keys(config, default_config(), "", optional={"sweep"})
+        kinds, defaults = stage_blocks(), default_config()
+        _check_keys(config, defaults, "", optional={"sweep"})
+        for key, default in defaults.items():
+            if isinstance(default, ConfigDict) and not isinstance(config[key], ConfigDict):
+                raise InputError(f"{key} can't be {config[key]!r}. Give a block of keys.")
         if not isinstance(config.stages, tuple | list):
             raise InputError(f"stages is {config.stages!r}. Give a tuple, such as ('rm', 'grpo').")
         shared = {key: type(value) for key, value in Shared() if isinstance(value, Block)}
         for key, kind in (kinds | shared).items():
-            if isinstance(config[key], ConfigDict):  # Anything else is refused below.
-                with config.unlocked():
-                    later = kind.marked(LATER).items()
-                    config[key].update({k: v for k, v in later if k not in config[key]})
-                _check_keys(config[key], kind.model_fields, f"{key}.")
+            with config.unlocked():
+                later = kind.marked(LATER).items()
+                config[key].update({k: v for k, v in later if k not in config[key]})
+            _check_keys(config[key], kind.model_fields, f"{key}.")
         for name in config.stages:
             check_choice("a stage in stages", name, tuple(stage.name for stage in stages.STAGES))
 

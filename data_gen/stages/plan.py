@@ -96,10 +96,8 @@ class Counts(NamedTuple):
         shares = {"validation": splits.validation, "test": splits.test}
         shares["train"] = 1 - sum(shares.values())
         triplets = kept * sum(shares[name] for name in set(settings.triplets.splits))
-        quizzes, aimed = (
-            sum(isinstance(i, Quiz) for i in items),
-            len(responses.controlled) + top_ups,
-        )
+        quizzes = sum(isinstance(item, Quiz) for item in items)
+        aimed = len(responses.controlled) + top_ups
         return cls(len(items), quizzes, drafts, repairs, kept, aimed, triplets)
 
 

@@ -180,6 +180,7 @@ def test_a_bad_request_to_generate_is_refused(
         ("config.mesh.tensr = 1", "Did you mean mesh.tensor?"),
         ("config.rm.epochs = None", "rm.epochs can't be None"),
         ("config.grpo = None", "grpo can't be None"),
+        ("config.llm = None", "llm can't be None"),
         ("config.stages = None", "stages is None"),
         ("del config.grpo.top_p", "lacks grpo.top_p"),
         ("config.rm.epochs = 'two'", "mine.py, line 4: TypeError"),
