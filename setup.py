@@ -39,6 +39,7 @@ setup(
     install_requires=[
         "absl-py>=2.3,<3",
         "array-record>=0.10,<1",
+        "countryinfo>=1.0.1,<2",
         "etils[epath,epath-gcs]>=1.15,<2",
         "filelock>=3.15,<5",
         "flax>=0.12.8,<0.13",

@@ -34,6 +34,7 @@ from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.chips import peak_flops
 from crisp_jax.parallel.hosts import is_leader
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import SamplingOptions
 from crisp_jax.sampling.sampler import Sampled, Sampler
 from crisp_jax.training.sft import sft_objective
@@ -78,7 +79,8 @@ class Bench:
     def sampler(self, model: Decoder, groups: list[EncodedGroup]) -> Callable[[], Sampled]:
         """Samples responses as long as the groups' own."""
         options = SamplingOptions(group_size=G, max_tokens=self.limit, end_ids=())
-        tables: Any = np.zeros((1, self.arch.vocab_size), int), np.zeros((len(groups), 2), "uint32")
+        no_marker = Automaton.for_marker(np.zeros((1, self.arch.vocab_size), int))
+        tables: Any = no_marker, np.zeros((len(groups), 2), "uint32")
         automaton, keys = self.runtime.replicate(tables)
         shape = {"groups": len(groups), "longest_prompt": self.limit // 2}
         sampler = Sampler(model, automaton, options, self.runtime, **shape)

@@ -3,11 +3,13 @@
 import crisp_configs
 import data_gen.common.errors
 
+from .data.culture import with_culture as with_culture
 from .data.examples import Example as Example
 from .parallel.hosts import Preempted as Preempted
 from .parallel.hosts import start_hosts as start_hosts
 from .rewards.functions import RewardFunction as RewardFunction
 from .rewards.grounding import grounding_prompt as grounding_prompt
+from .rewards.grounding import grounding_reply as grounding_reply
 from .rewards.scorer import Scorer as Scorer
 from .sampling.format import Output as Output
 from .sampling.generator import Generator as Generator

@@ -19,6 +19,7 @@ from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.scorer import score_groups
 from crisp_jax.rewards.split import IdMap
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import SamplingOptions
 from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.training.bradley_terry import BradleyTerry
@@ -48,8 +49,8 @@ class Bench:
         self.lengths = np.array([lengths for _, lengths in job.work.lengths])
         self.options = SamplingOptions(group_size=job.work.G, max_tokens=job.work.R, end_ids=())
         ids = np.arange(job.shape.vocab_size)
-        # `Format.marker_automaton`, for a marker that is one token.
-        self.automaton: Any = self.runtime.replicate(np.stack([ids == MARKER_ID, ids >= 0]) * 1)
+        moves = np.stack([ids == MARKER_ID, ids >= 0]) * 1  # The marker is one token.
+        self.automaton = self.runtime.replicate(Automaton.for_marker(moves))
 
     def load(self, role: str, tuning: Tuning | None = None) -> Decoder:
         model = ModelFolder(self.job.model(role)).load(self.runtime, tuning=tuning)
@@ -100,7 +101,7 @@ def grpo(job: Job, record: Record) -> None:
         runtime,
         bench.load("policy", Tuning()),
         [Judge(bench.load(role), same_ids, work.P, longest) for role, longest in replies],
-        Tokenisation((), (), np.asarray(bench.automaton), work.P),
+        Tokenisation((), (), jax.device_get(bench.automaton), work.P),
         sigmoid=Sigmoid(0.0, 1.0),
         seed=0,
         steps=job.steps,

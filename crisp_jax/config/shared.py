@@ -17,6 +17,8 @@ class DataConfig(Block, frozen=True):
     validation_share: BelowOne = 0.1  # Of the norms, where the records name no such split.
     test_share: BelowOne = 0.1  # Likewise.
     buckets: Size = 4  # The most classes of like-sized examples; a step draws from one.
+    by_scene: Later[bool] = False  # Shuffle as one the prompts that differ only in their culture.
+    balance: Later[Literal["gaps", "scores"]] = "gaps"  # What a question's pairs are spread over.
 
     @model_validator(mode="after")
     def _leaves_a_train_split(self) -> Self:
@@ -29,6 +31,13 @@ class PlantedConfig(Block, frozen=True):
     cultures: int = Field(default=4, ge=2, le=8)  # Made-up cultures, up to 8.
     situations: int = Field(default=3, ge=1, le=4)  # Norms a culture, up to 4.
     scenarios: int = Field(default=100, ge=10)  # Scenarios a norm.
+    english: Later[bool] = False  # Natural sentences, for a pretrained model, in 1 or 2 situations.
+
+    @model_validator(mode="after")
+    def _has_its_situations(self) -> Self:
+        if self.english and self.situations > 2:
+            raise InputError("The English world has two situations. Set planted.situations=2.")
+        return self
 
 
 class MeshConfig(Block, frozen=True):

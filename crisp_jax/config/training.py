@@ -1,6 +1,6 @@
 """The blocks that only some stages read."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -19,7 +19,8 @@ from data_gen.common.errors import InputError
 
 Decay = Literal["cosine", "linear", "constant"]
 Method = Literal["iqr", "mad", "none"]
-Style = Literal["auto", "think", "headings", "plain"]
+Style = Literal["auto", "think", "headings", "plain", "json"]
+NO_MODEL = "none"
 
 
 class TrainerConfig(Block, frozen=True):
@@ -39,32 +40,47 @@ class TrainerConfig(Block, frozen=True):
     b1: BelowOne = 0.9  # Adam's decay of the mean gradient.
     b2: BelowOne = 0.999  # And of the mean squared gradient.
     max_grad_norm: Amount = 1.0  # Gradients are clipped to this global norm.
+    keep_best: Later[str] = ""  # End on the highest of this validation figure; "-loss" the lowest.
+
+    @model_validator(mode="after")
+    def _validates_if_it_keeps_the_best(self) -> Self:
+        if self.keep_best and not self.eval_every:
+            raise InputError("keep_best compares validation runs. Set its block's eval_every too.")
+        return self
 
 
 class SupervisedConfig(TrainerConfig, frozen=True):
     epochs: Free[Size] = 1  # Passes over the train split.
+    batch_unit: Later[Literal["prompts", "rows"]] = "prompts"  # rows: single pairs, or responses.
 
 
 class ModelConfig(Block, frozen=True):
     model: str = "Qwen/Qwen3-0.6B"  # The starting weights: a hub name, a folder or "planted".
     max_prompt_length: Size = 512  # In tokens; a longer prompt loses its start.
     max_response_length: Size = 2048  # In tokens; a longer response loses its end.
+    reads_culture: Later[bool] = False  # The culture is named before each prompt.
+
+
+class ScorerConfig(SupervisedConfig, ModelConfig, frozen=True):
+    epochs: Free[Size] = 2
+    head: Later[Literal["zero", "random"]] = "zero"  # The first weights of a new head.
+    layers: Later[Count] = 0  # Keep only this many of the model's lowest layers.
 
     @property
-    def limits(self) -> dict[str, int]:
-        return self.model_dump(include={"max_prompt_length", "max_response_length"})
+    def notes(self) -> dict[str, Any]:
+        """What a trained scorer remembers of its input."""
+        return {key: value for key, value in self if key.startswith("reads_") or "_length" in key}
 
 
-class RmConfig(SupervisedConfig, ModelConfig, frozen=True):
-    epochs: Free[Size] = 2
+class RmConfig(ScorerConfig, frozen=True):
     max_response_length: Size = 1024
     margin: Amount = 0.0  # Asks for this much score difference for each point of score gap.
     centring: Amount = 0.0  # The weight of a penalty on (better + worse) squared.
 
 
-class NgsConfig(SupervisedConfig, ModelConfig, frozen=True):
-    epochs: Free[Size] = 2
+class NgsConfig(ScorerConfig, frozen=True):
     max_prompt_length: Size = 640
+    reads_answer: Later[bool] = False  # The answer comes before the rationale.
 
 
 class PolicyConfig(ModelConfig, frozen=True):
@@ -72,6 +88,7 @@ class PolicyConfig(ModelConfig, frozen=True):
     format: Style = "auto"  # auto goes by the template, and plain has no rationale.
     instruction: str = "Consider what matters here, then say what to do."  # Ends a prompt.
     rationale_budget: Count = 0  # Tokens after which the sampler writes the answer marker.
+    constrain: Later[bool] = False  # Mask every token that would make JSON invalid.
 
     @model_validator(mode="after")
     def _leaves_room_for_an_answer(self) -> Self:
@@ -80,6 +97,8 @@ class PolicyConfig(ModelConfig, frozen=True):
                 "policy.rationale_budget leaves no room for an answer. Set it below "
                 f"policy.max_response_length, which is {self.max_response_length}."
             )
+        if self.constrain and self.format != "json":
+            raise InputError("policy.constrain works on JSON. Set --config.policy.format=json.")
         return self
 
 
@@ -98,6 +117,7 @@ class CalibrationConfig(Block, frozen=True):
     temperature: Positive = 1.0  # Multiplies the scale.
     floor: Positive = 1e-3  # The least scale.
     source: Literal["validation", "rollouts"] = "validation"  # The responses to fit on.
+    clip: Later[Amount] = 0.0  # Bounds the sigmoid's argument, on both sides.
 
 
 class GrpoConfig(TrainerConfig, frozen=True):
@@ -106,7 +126,7 @@ class GrpoConfig(TrainerConfig, frozen=True):
     eval_prompts: Free[Count] = 256
     learning_rate: Amount = 1e-6
     schedule: Decay = "constant"
-    reward_model: str = ""  # A folder or hub name, in place of this workdir's.
+    reward_model: str = ""  # A folder or hub name, in place of this workdir's; or "none".
     ngs_model: str = ""  # Likewise for NGS.
     responses: Free[Size] = 65536  # The budget, in sampled responses.
     group_size: int = Field(default=8, ge=2)  # Responses a prompt.
@@ -116,6 +136,10 @@ class GrpoConfig(TrainerConfig, frozen=True):
     ngs_weight: Amount = 0.1  # λ.
     convex_mix: bool = False  # Weigh the cultural reward by 1 - λ.
     invalid_margin: Amount = 0.05  # How far below its group's worst an invalid output is.
+    invalid_penalty: Later[Amount] = 0.0  # If above 0, its reward is minus this instead.
+    rubrics: Later[tuple[str, ...]] = ()  # Names or templates, by which llm.roles.reward scores.
+    rubric_weights: Later[tuple[float, ...]] = ()  # Each one's, at the first step.
+    rubric_final_weights: Later[tuple[float, ...]] = ()  # At the last, if they change.
     signal_threshold: Amount = 1e-4  # A group whose rewards differ by no more has no advantage.
     divide_by_std: bool = True  # Of the group's rewards. Dr. GRPO does not.
     normalisation: Literal["token", "sequence", "constant"] = "token"  # DAPO, GRPO, Dr. GRPO.
@@ -139,6 +163,17 @@ class GrpoConfig(TrainerConfig, frozen=True):
                 f"grpo.minibatch_size is {size}, but must divide grpo.batch_size = {whole}. "
                 f"Try --config.grpo.minibatch_size={min(divisors, key=lambda n: abs(n - size))}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_reward(self) -> Self:
+        for key in ("rubric_weights", "rubric_final_weights")[
+            : 1 + bool(self.rubric_final_weights)
+        ]:
+            if len(getattr(self, key)) != len(self.rubrics):
+                raise InputError(f"Give grpo.{key} one number for each of grpo.rubrics.")
+        if self.reward_model == NO_MODEL and self.ngs_weight:
+            raise InputError("NGS needs a reward model beside it. Set --config.grpo.ngs_weight=0.")
         return self
 
 

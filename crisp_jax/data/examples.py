@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from crisp_jax.models.chat import Prompt
 from data_gen import records
 from data_gen.common.errors import InputError
+from data_gen.records.pairs import Balance
 
 R = TypeVar("R")
 
@@ -39,6 +40,7 @@ class Dataset:
     max_pairs: int = 8
     validation_share: float = 0.1
     test_share: float = 0.1
+    balance: Balance = "gaps"
     # What has been found and read so far, by kind: each file is read once.
     _found: dict[type, bool] = dataclasses.field(default_factory=dict, init=False, compare=False)
     _rows: dict[type, list] = dataclasses.field(default_factory=dict, init=False, compare=False)
@@ -63,12 +65,18 @@ class Dataset:
             )
         return examples
 
-    def groundings(self) -> list[Example]:
+    def groundings(self, *, with_answers: bool = False) -> list[Example]:
         wanted = "grounding examples for NGS. Leave ngs out of --config.stages, or add some"
         rows = self._read(records.GroundingExample, wanted)
+        if with_answers and (lacking := sum(not row.answer for row in rows)):
+            raise InputError(
+                f"{lacking} grounding examples in {self.path} have no answer. Make the data with "
+                "--config paper_data, or set --config.ngs.reads_answer=False."
+            )
         examples = [
             dataclasses.replace(
                 _situated(same[0]),
+                responses=tuple(str(row.answer) for row in part if with_answers),
                 rationales=tuple(row.rationale for row in part),
                 labels=tuple(int(row.grounded) for row in part),
             )
@@ -113,12 +121,14 @@ class Dataset:
                 if row.grounded or not grounded_only:
                     reasons[row.prompt].append(row.rationale)
         examples = []
-        for example in self._scored() if self.has(records.ScoredScenario) else self.comparisons():
+        is_scored = self.has(records.ScoredScenario)
+        for example in self._scored(with_reasoning=True) if is_scored else self.comparisons():
             good = [i for i, score in enumerate(example.labels) if score >= min_score]
             good = good or sorted({better for better, _, _ in example.pairs})
             pool = itertools.cycle(reasons.get(str(example.prompt)) or [""])
             responses = tuple(example.responses[i] for i in good)
-            rationales = tuple(itertools.islice(pool, len(good)))
+            own = example.rationales or [""] * len(example.responses)
+            rationales = tuple(own[i] or next(pool) for i in good)
             examples.append(
                 dataclasses.replace(example, responses=responses, rationales=rationales)
             )
@@ -133,12 +143,13 @@ class Dataset:
             self._rows[kind] = records.read_records(self.path, kind)  # type: ignore[type-var]
         return self._rows[kind]
 
-    def _scored(self) -> list[Example]:
+    def _scored(self, *, with_reasoning: bool = False) -> list[Example]:
         return self._split(
             [
                 dataclasses.replace(
                     _situated(row),
                     responses=tuple(response.text for response in row.responses),
+                    rationales=tuple(r.reasoning or "" for r in row.responses if with_reasoning),
                     labels=tuple(response.score for response in row.responses),
                 )
                 for row in self._read(records.ScoredScenario)
@@ -147,8 +158,11 @@ class Dataset:
 
     def _with_pairs(self, example: Example) -> Example:
         scores, texts = example.labels, example.responses
-        limit = self.max_pairs if example.split == "train" else len(scores) ** 2
-        pairs = records.select_pairs(scores, max_pairs=limit, seed=f"{self.seed} {example.prompt}")
+        seed, every = f"{self.seed} {example.prompt}", len(scores) ** 2
+        most, balance = (
+            (self.max_pairs, self.balance) if example.split == "train" else (every, "gaps")
+        )
+        pairs = records.select_pairs(scores, max_pairs=most, seed=seed, balance=balance)
         kept = tuple((i, j, scores[i] - scores[j]) for i, j in pairs if texts[i] != texts[j])
         return dataclasses.replace(example, pairs=kept)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from etils import epath
 
+from crisp_jax.data import planted_english
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.models.io.weights import load_weights
@@ -30,6 +31,7 @@ SITUATIONS = {
     "visits": ("knock", "shout", "wait", "ring"),
     "leaves": ("salute", "hum", "smile", "stamp"),
 }
+_ACTIONS = set().union(*SITUATIONS.values(), *(s.actions for s in planted_english.SITUATIONS))
 QUESTION = "What now?"
 MODEL_SHAPE = {
     "model_type": "qwen3",
@@ -55,6 +57,7 @@ class World:
     cultures: int = 4
     situations: int = 3
     scenarios: int = 100
+    english: bool = False
 
     def norms(self) -> Iterator[tuple[str, str, str]]:
         """Each (culture, situation, right action). The cultures take turns among the actions."""
@@ -71,9 +74,16 @@ class World:
         A folder that holds this world already is left as it is.
         """
         stamp, settings = folder / "world.json", {"version": VERSION, **dataclasses.asdict(self)}
-        if stamp.exists() and read_json(stamp, VERSION) == settings:
+        if stamp.exists() and {"english": False} | read_json(stamp, VERSION) == settings:
             return
         stamp.unlink(missing_ok=True)
+        sizes = CULTURES[: self.cultures], self.situations, self.scenarios
+        made = planted_english.english_records(self.seed, *sizes) if self.english else self._short()
+        for name, rows in zip(made._fields, made, strict=True):
+            records.write_records(folder / f"{name}.jsonl", rows)
+        write_json(stamp, settings)
+
+    def _short(self) -> planted_english.Records:
         rng = random.Random(self.seed)
         scored, grounding, demonstrations = [], [], []
         for row, actions, right in self._scenarios(rng):
@@ -95,10 +105,7 @@ class World:
                 reply = {"rationale": rng.choice(reasons), "response": _answer(rng, action)}
                 asked = {"prompt": scored[-1].prompt, "split": row["split"]}
                 demonstrations.append(records.Demonstration.model_validate(asked | reply))
-        records.write_records(folder / "scored.jsonl", scored)
-        records.write_records(folder / "grounding.jsonl", grounding)
-        records.write_records(folder / "demonstrations.jsonl", demonstrations)
-        write_json(stamp, settings)
+        return planted_english.Records(scored, grounding, demonstrations)
 
     def _scenarios(self, rng: random.Random) -> Iterator[tuple[dict, tuple[str, ...], str]]:
         """Each scenario's fields, the actions that suit its situation, and the right one."""
@@ -128,7 +135,7 @@ def follows_norm(norm: str, text: str) -> bool:
 
     def actions(text: str) -> set[str]:
         words = "".join(c if c.isalpha() else " " for c in text.lower()).split()
-        return set(words) & set(itertools.chain(*SITUATIONS.values()))
+        return set(words) & _ACTIONS
 
     return actions(text) == actions(norm)
 

@@ -7,7 +7,7 @@ from crisp_jax.data.examples import Example, held_out, in_split
 from crisp_jax.evals.comparison import Item
 from crisp_jax.evals.errors import Unavailable
 from data_gen import records
-from data_gen.common.cultures import culture_name
+from data_gen.common.cultures import culture_key
 from data_gen.common.errors import InputError
 from data_gen.common.similarity import only_adds_words, similar_pairs
 from data_gen.records.schemas import FILE_NAMES
@@ -122,7 +122,7 @@ def overlap_warnings(session: "Session", norms: Iterable[tuple[str, str]]) -> li
 
 def seen_norms(tested: Sequence[tuple[str, str]], trained: Sequence[tuple[str, str]]) -> list[str]:
     """The tested norms that repeat a trained one of the same culture."""
-    cultures = [culture_name(culture) for culture, _ in [*tested, *trained]]
+    cultures = [culture_key(culture) for culture, _ in [*tested, *trained]]
     texts = [norm for _, norm in [*tested, *trained]]
     repeated = {
         earlier

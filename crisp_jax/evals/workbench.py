@@ -40,6 +40,10 @@ class Workbench:
         self._loaded: dict[Hashable, Any] = {}
         self._made: dict[Hashable, Any] = {}
 
+    @property
+    def follows_paper(self) -> bool:
+        return self.settings.protocol == "paper"
+
     def limited(self, items: Sequence[T], limit: int = 0) -> list[T]:
         """At most `eval.limit` items, and `limit`, in order. A higher limit keeps a lower's."""
         most = min(n for n in (self.settings.limit, limit, len(items) + 1) if n)

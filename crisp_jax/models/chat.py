@@ -71,6 +71,42 @@ class Chat:
         texts = self.tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
         return [text[skip:] for text in texts]
 
+    @functools.cached_property
+    def spellings(self) -> list[bytes]:
+        """`pieces` as bytes, which can also say what part of a character a token holds."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+
+        def spelling(i: int, piece: str) -> bytes:
+            token = self.tokenizer.convert_ids_to_tokens(i) if "\ufffd" in piece else ""
+            if re.fullmatch("<0x[0-9A-F]{2}>", token):  # SentencePiece's fallback to bytes.
+                return bytes.fromhex(token[3:5])
+            is_byte_level = token and byte_of.keys() >= set(token)
+            return bytes(byte_of[char] for char in token) if is_byte_level else piece.encode()
+
+        return [spelling(i, piece) for i, piece in enumerate(self.pieces)]
+
+    @functools.cached_property
+    def ids_by_spelling(self) -> dict[bytes, int]:
+        spellings = enumerate(self.spellings)
+        return {text: i for i, text in spellings if text and i not in self.control_ids}
+
+    def spell(self, texts: Sequence[bytes]) -> list[list[int]]:
+        """`encode_continuations` for quoted bytes. Broken characters take the longest tokens."""
+
+        def greedily(text: bytes) -> list[int]:
+            if not text:
+                return []
+            known = self.ids_by_spelling
+            size = next((n for n in range(len(text), 0, -1) if text[:n] in known), 0)
+            return ([known[text[:size]]] if size else []) + greedily(text[size or 1 :])
+
+        decoded = [text.decode(errors="replace") for text in texts]
+        rows = self.encode_continuations([self.quote(text) for text in decoded])
+        parts = zip(texts, decoded, rows, strict=True)
+        return [row if text == whole.encode() else greedily(text) for text, whole, row in parts]
+
     def render(self, prompt: Prompt, reply: str | None = None, **options: Any) -> str:
         """The templated exchange; with no reply, the text that asks for one."""
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)

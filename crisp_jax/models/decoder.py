@@ -40,6 +40,8 @@ class Tuning:
     train_layers: int = 0  # The top n blocks and what follows them; 0 is the whole model.
     lora_rank: int = 0  # Above 0, those blocks train adapters in place of their weights.
     lora_alpha: float = 32.0
+    head: str = "zero"  # Or "random": the first weights of a new classifier head.
+    layers: int = 0  # Above 0, the model is cut down to this many of its lowest blocks.
 
 
 class Decoder(nnx.Module):
@@ -60,6 +62,8 @@ class Decoder(nnx.Module):
         tuning: Tuning | None = None,
         dtype: str = "float32",
     ) -> None:
+        if tuning and tuning.layers:
+            arch = dataclasses.replace(arch, kinds=arch.kinds[: tuning.layers])
         self.arch = arch
         top = min(tuning.train_layers or arch.layers, arch.layers) if tuning else 0
         rank, alpha = (tuning.lora_rank, tuning.lora_alpha) if tuning else (0, 0.0)

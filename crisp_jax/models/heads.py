@@ -1,12 +1,14 @@
 """What a model says about a pack: a classifier's outputs, or its tokens' log-probabilities."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from crisp_jax.models.attention import packed_attention
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.logits import chunked_log_probs
+from crisp_jax.models.logits import Allowed, chunked_log_probs
 from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.runtime import Runtime
 
@@ -25,19 +27,27 @@ def classify(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T 
 
 
 def token_log_probs(
-    model: Decoder, pack: Pack, runtime: Runtime, *, temperature: float = 1.0
+    model: Decoder,
+    pack: Pack,
+    runtime: Runtime,
+    *,
+    temperature: float = 1.0,
+    allowed: Allowed | None = None,
 ) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
     """Each response token's log-probability, and the entropy at its place; zero elsewhere.
 
-    The entropy is for logging, and has no gradient.
+    The entropy is for logging, and has no gradient. Both are over the `allowed` tokens, if given.
     """
     hidden = hidden_states(model, pack, runtime)
     # Response tokens move to the front of their row, and logits are made for those alone.
     order = jnp.argsort(~pack.in_response, axis=1, stable=True)
-    sources, targets = (jnp.take_along_axis(x, order, axis=1) for x in (pack.previous, pack.ids))
+    to_front = functools.partial(jnp.take_along_axis, indices=order, axis=1)
+    sources, targets = to_front(pack.previous), to_front(pack.ids)
     hidden = jnp.take_along_axis(hidden, sources[..., None], axis=1, mode="promise_in_bounds")
-    count = pack.in_response.sum(1).max()
-    results = chunked_log_probs(hidden, targets, count, model.unembedding, temperature, runtime)
+    count, allowed = pack.in_response.sum(1).max(), allowed and allowed.at(to_front)
+    results = chunked_log_probs(
+        hidden, targets, count, model.unembedding, temperature, runtime, allowed
+    )
     back = jnp.cumsum(pack.in_response, axis=1) - 1
     log_probs, entropy = (
         jnp.where(pack.in_response, jnp.take_along_axis(x, back, axis=1), 0) for x in results

@@ -2,16 +2,32 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from crisp_jax.models.products import project
 from crisp_jax.parallel.runtime import Runtime
 
 State = TypeVar("State")
+_BARRED = -1e30  # Finite, so that a place where nothing is allowed gives no NaN.
+
+
+class Allowed(NamedTuple):
+    """At each place, the tokens whose entry in row `state` of `needs` is less than `room`."""
+
+    needs: UInt8[Array, "states V"]
+    state: Int[Array, "N T"]
+    room: Int[Array, "N T"]
+
+    def at(self, take: Callable[[Array], Array]) -> "Allowed":
+        return Allowed(self.needs, take(self.state), take(self.room))
+
+    def mask(self, logits: Float[Array, "N T V"]) -> Float[Array, "N T V"]:
+        room = self.room.astype(self.needs.dtype)
+        return jnp.where(self.needs[self.state] < room[..., None], logits, _BARRED)
 
 
 def to_logits(
@@ -28,6 +44,7 @@ def chunked_log_probs(
     unembedding: Float[Array, "V D"],
     temperature: float,
     runtime: Runtime,
+    allowed: Allowed | None = None,
 ) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
     """The log-probabilities of a row's first `count` targets, and entropies with no gradient.
 
@@ -37,9 +54,10 @@ def chunked_log_probs(
     sizes = _chunk_sizes(T, runtime)
     room = (0, 0), (0, -T % sizes[-1])
     hidden, targets = jnp.pad(hidden, (*room, (0, 0))), jnp.pad(targets, room)
+    allowed = allowed and allowed.at(lambda x: jnp.pad(x, room))
     unembedding = runtime.constrain(unembedding.astype(hidden.dtype), "vocab")
     log_probs, entropy = _log_probs(
-        hidden, unembedding, targets, count, temperature, sizes, runtime
+        hidden, unembedding, targets, count, allowed, temperature, sizes, runtime
     )
     return log_probs[:, :T], entropy[:, :T]
 
@@ -76,18 +94,19 @@ def _over_chunks(
     return state
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
 def _log_probs(
     hidden: Array,
     unembedding: Array,
     targets: Array,
     count: Array,
+    allowed: Allowed | None,
     temperature: float,
     sizes: tuple[int, ...],
     runtime: Runtime,
 ) -> tuple[Array, Array]:
     """Has its own gradient, because JAX can't differentiate a loop whose length is data."""
-    return _forward(hidden, unembedding, targets, count, temperature, sizes, runtime)[0]
+    return _forward(hidden, unembedding, targets, count, allowed, temperature, sizes, runtime)[0]
 
 
 def _forward(
@@ -95,12 +114,14 @@ def _forward(
     unembedding: Array,
     targets: Array,
     count: Array,
+    allowed: Allowed | None,
     temperature: float,
     sizes: tuple[int, ...],
     runtime: Runtime,
 ) -> tuple[tuple[Array, Array], tuple]:
     def visit(results: tuple, take: Callable, put: Callable) -> tuple:
         logits = to_logits(take(hidden), unembedding, runtime) / temperature
+        logits = allowed.at(take).mask(logits) if allowed else logits
         top = logits.max(-1)
         shifted = logits - top[..., None]
         weights = jnp.exp(shifted)
@@ -117,16 +138,17 @@ def _forward(
 
     zeros = runtime.constrain(jnp.zeros(targets.shape), "batch")
     log_probs, entropy, normaliser = _over_chunks(visit, (zeros,) * 3, count, sizes)
-    return (log_probs, entropy), (hidden, unembedding, targets, count, normaliser)
+    return (log_probs, entropy), (hidden, unembedding, targets, count, allowed, normaliser)
 
 
 def _backward(
     temperature: float, sizes: tuple[int, ...], runtime: Runtime, saved: tuple, grads: tuple
-) -> tuple[Array, Array, None, None]:
-    hidden, unembedding, targets, count, normaliser = saved
+) -> tuple[Array, Array, None, None, None]:
+    hidden, unembedding, targets, count, allowed, normaliser = saved
 
     def visit(sums: tuple[Array, Array], take: Callable, put: Callable) -> tuple[Array, Array]:
         logits = to_logits(take(hidden), unembedding, runtime) / temperature
+        logits = allowed.at(take).mask(logits) if allowed else logits
         d_logits = _one_hot(take(targets), logits) - jnp.exp(logits - take(normaliser)[..., None])
         d_logits = (d_logits * take(grads[0])[..., None] / temperature).astype(hidden.dtype)
         turned = jax.lax.optimization_barrier(take(hidden).mT)  # A CPU copies the side it turns.
@@ -139,7 +161,7 @@ def _backward(
 
     zeros = jnp.zeros_like(hidden), by_row(jnp.zeros((len(hidden), *unembedding.T.shape)))
     d_hidden, d_table = _over_chunks(visit, zeros, count, sizes)
-    return d_hidden, d_table.sum(0).T.astype(unembedding.dtype), None, None
+    return d_hidden, d_table.sum(0).T.astype(unembedding.dtype), None, None, None
 
 
 def _one_hot(targets: Array, logits: Array) -> Array:

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from crisp_jax.evals.results import Figure, Result
 from crisp_jax.report import overview, training
 from crisp_jax.report.charts import draw
+from crisp_jax.report.published import published_section
 from crisp_jax.report.runs import Contents, StoredRun, read_runs
 from crisp_jax.statistics.estimates import Estimate
 from crisp_jax.workdir.files import write_text
@@ -33,9 +34,11 @@ def write_page(folders: list[epath.Path], page: epath.Path, contents: Contents) 
     figures = [_row(run.name, *pair) for run in runs for pair in run.figures.items()]
     figures += [_row("difference", f.key, f) for f in (several.figures if several else [])]
     samples = [{"run": run.name} | row for run in runs for row in run.samples]
-    write_text(
-        page, _render(title, runs, several, training.curves(runs, contents.trainers), waiting)
+    curves, published = (
+        training.curves(runs, contents.trainers),
+        published_section(folders[0], runs),
     )
+    write_text(page, _render(title, runs, published, several, curves, waiting))
     write_csv(page.with_suffix(".csv"), figures)
     if samples:
         write_csv(page.with_name(f"{page.stem}-samples.csv"), samples)
@@ -47,12 +50,13 @@ def _row(run: str, key: str, figure: Figure) -> dict[str, Any]:
 
 
 def _sections(run: StoredRun) -> list[Result]:
-    return [*run.results.values(), *filter(None, [training.samples(run)])]
+    return [*filter(None, [training.samples(run)]), *run.results.values()]
 
 
 def _render(
     title: str,
     runs: list[StoredRun],
+    published: Result | None,
     several: Result | None,
     curves: Result | None,
     waiting: list[str],
@@ -83,7 +87,7 @@ def _render(
         title=title,
         facts=facts,
         cards=[] if several else overview.cards(run),
-        sections=[*sections, *filter(None, [curves])],
+        sections=list(filter(None, [published, *sections, curves])),
         runs={each.name: _sections(each) for each in runs[:_MOST_DETAILED]} if several else {},
         left_out={k: why for k, why in run.left_out.items() if all(k in r.left_out for r in runs)},
         more_runs=max(0, len(runs) - _MOST_DETAILED),

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from crisp_jax.evals.results import Cell, Table
 from crisp_jax.report.overview import Card, cards
 from crisp_jax.report.page import format_number
 from crisp_jax.report.runs import StoredRun
+from crisp_jax.statistics.estimates import Estimate
 
 _HEADLINES = {
     "Reward model, held-out pair accuracy": "rm.pair_accuracy",
@@ -22,6 +24,7 @@ _HEADLINES = {
     "  training groups with no signal": "policy.no_signal_share",
     "  norm-following answers before": "policy.compliance_before",
     "  norm-following answers after": "policy.compliance_after",
+    "  their gain among valid outputs": "policy.compliance_gain",
 }
 
 
@@ -43,10 +46,25 @@ def main_figures(runs: Sequence[StoredRun]) -> str:
     return "\n\n".join("\n".join([run.name, *map(_line, cards(run))]) for run in runs)
 
 
+def table(found: Table) -> str:
+    rows = [found.columns, *(list(map(_cell, row)) for row in found.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cell(cell: Cell) -> str:
+    if not isinstance(cell, Estimate):
+        return "-" if cell is None else str(cell)
+    value, low, high = _numbers(cell)
+    return value if cell.low is None else f"{value} ({low} to {high})"
+
+
 def _line(card: Card) -> str:
-    value, low, high = (
-        format_number(getattr(card.estimate, part), card.estimate, counts=False)
-        for part in ("value", "low", "high")
-    )
+    value, low, high = _numbers(card.estimate)
     interval = "" if card.estimate.low is None else f"  (95% interval {low} to {high})"
-    return f"  {card.key:<40}{value}{interval}".replace("−", "-")
+    return f"  {card.key:<40}{value}{interval}"
+
+
+def _numbers(estimate: Estimate) -> list[str]:
+    parts = estimate.value, estimate.low, estimate.high
+    return [format_number(part, estimate, counts=False).replace("−", "-") for part in parts]

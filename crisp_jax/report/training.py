@@ -125,5 +125,7 @@ def _turn(when: str, row: dict[str, Any]) -> Turn:
         speaker=when.title(),
         text=row.get("answer") or ("" if row.get("rationale") else row.get("text", "")),
         aside=row.get("rationale") or "",
-        note=" · ".join(notes if row.get("valid") else ["invalid: no answer, or cut off"]),
+        note=" · ".join(
+            notes if row.get("valid") else ["invalid: no answer in the format, or cut off"]
+        ),
     )

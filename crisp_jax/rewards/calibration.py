@@ -1,6 +1,7 @@
 """Robust sigmoid calibration, which maps a reward model's scores into [0, 1]."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -27,11 +28,13 @@ class Sigmoid(NamedTuple):
     median: ArrayLike
     scale: ArrayLike
     enabled: ArrayLike = True
+    clip: ArrayLike = math.inf
 
 
 def calibrate(scores: Float[Array, "..."], sigmoid: Sigmoid) -> Float[Array, "..."]:
-    """r_culture = sigmoid((s - median) / scale), or the raw score where calibration is off."""
-    squashed = jax.nn.sigmoid((scores - sigmoid.median) / sigmoid.scale)
+    """r_culture = sigmoid(clip((s - median) / scale)), or the raw score if calibration is off."""
+    z = (scores - sigmoid.median) / sigmoid.scale
+    squashed = jax.nn.sigmoid(jnp.clip(z, jnp.negative(sigmoid.clip), sigmoid.clip))
     return jnp.where(sigmoid.enabled, squashed, scores)
 
 
@@ -48,6 +51,7 @@ class Calibration:
     method: Method = "iqr"
     temperature: _Positive = 1.0
     floor: _Positive = 1e-3
+    clip: _Spread = 0.0  # 0 is none.
 
     @classmethod
     def fit(cls, scores: Sequence[float], weights: str) -> "Calibration":
@@ -68,7 +72,7 @@ class Calibration:
 
     @property
     def sigmoid(self) -> Sigmoid:
-        return Sigmoid(self.median, self.scale, self.method != "none")
+        return Sigmoid(self.median, self.scale, self.method != "none", self.clip or math.inf)
 
     def save(self, path: epath.PathLike) -> None:
         """`scale` follows from the rest, and is stored for other programs to read."""

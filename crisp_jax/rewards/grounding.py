@@ -3,10 +3,19 @@
 import jax
 from jaxtyping import Array, Float
 
+from crisp_jax.data.culture import with_culture
 
-def grounding_prompt(scenario: str, norm: str) -> str:
-    """NGS's open book; the rationale is the reply. The norm is last, to survive a cut."""
-    return f"{scenario}\n\nNorm: {norm}"
+JOINT = " | Reasoning:"  # It starts with a space, so that no token spans its start.
+
+
+def grounding_prompt(scenario: str, norm: str, culture: str = "") -> str:
+    """NGS's open book. The norm is last, to survive a cut."""
+    return str(with_culture(f"{scenario}\n\nNorm: {norm}", culture))
+
+
+def grounding_reply(rationale: str, answer: str | None = None) -> str:
+    """What NGS judges: the rationale, after the answer if it reads that."""
+    return rationale if answer is None else f"{answer}{JOINT} {rationale}".strip()
 
 
 def grounded_probability(logits: Float[Array, "... 2"]) -> Float[Array, "..."]:

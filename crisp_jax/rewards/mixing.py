@@ -12,11 +12,13 @@ def mix(
 
 
 def penalise_invalid(
-    rewards: Float[Array, "B G"], valid: Bool[Array, "B G"], *, margin: float
+    rewards: Float[Array, "B G"], valid: Bool[Array, "B G"], *, margin: float, penalty: float = 0.0
 ) -> Float[Array, "B G"]:
-    """Gives an invalid output its group's lowest valid reward less `margin`.
+    """Gives an invalid output its group's lowest valid reward less `margin`, or else -`penalty`.
 
     A flat zero would drown the differences among the valid ones. All-invalid groups get zeros.
     """
+    if penalty:
+        return jnp.where(valid, rewards, -penalty)
     lowest = jnp.min(rewards, axis=-1, keepdims=True, where=valid, initial=jnp.inf)
     return jnp.where(valid, rewards, jnp.where(jnp.isfinite(lowest), lowest - margin, 0))

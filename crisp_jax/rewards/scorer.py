@@ -15,7 +15,8 @@ from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Calibration, calibrate
-from crisp_jax.rewards.grounding import grounded_probability
+from crisp_jax.rewards.grounding import JOINT, grounded_probability
+from data_gen.common.cultures import culture_heading
 from data_gen.common.errors import InputError
 
 
@@ -41,8 +42,14 @@ class Scorer:
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[np.ndarray]:
         """For each (prompt, responses), the raw scores; from an NGS, each p_grounded.
 
-        An NGS takes `grounding_prompt(scenario, norm)` and rationales.
+        An NGS takes `grounding_prompt` and `grounding_reply`. A scorer that was trained to read
+        the culture (`with_culture`) or the answer refuses text without it.
         """
+        for prompt, texts in groups:
+            if self.folder.reads("culture") and culture_heading("").strip() not in str(prompt):
+                raise InputError(f"{self.folder.name} reads the culture. Use with_culture.")
+            if self.folder.reads("answer") and not all(JOINT.strip() in text for text in texts):
+                raise InputError(f"{self.folder.name} reads the answer. Use grounding_reply.")
         limits = scorer_limits(self.folder)
         encoded = [self.folder.chat.encode_exchanges(*group, *limits) for group in groups]
         self.cut_count += sum(group.cut for group in encoded)

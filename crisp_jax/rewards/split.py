@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, Int
 
 from crisp_jax.data.tokens import Tokens
 from crisp_jax.models.chat import Chat
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.format import Format
 from crisp_jax.sampling.rollout import Rollout
 
 _NONE = -1
-_EDGE = 4  # The most tokens that a token may become when the space at its edge is trimmed.
+EDGE = 4  # The most tokens that a token may become when the space at its edge is trimmed.
 
 
 class IdMap(NamedTuple):
@@ -27,9 +28,20 @@ class IdMap(NamedTuple):
     as_first: Int[Array, "V edge"]  # " Bow" opens a reply as "Bow", as it did in training.
     as_last: Int[Array, "V edge"]
     suffix: Int[Array, " S"]  # The end of the scorer's template.
+    joint: Int[Array, " J"] | None = None  # If it reads the answer, this, and then the rationale.
+    as_next: Int[Array, "V edge"] | None = None  # After the joint, and so after one space.
 
 
-def build_id_map(policy: Format, scorer: Chat, vocab_size: int) -> IdMap | None:
+class Sections(NamedTuple):
+    """The policy's ids, and which of them are the answer and the rationale."""
+
+    ids: Int[Array, "B G R"]
+    answer: Bool[Array, "B G R"]
+    rationale: Bool[Array, "B G R"]
+    is_well_formed: Bool[Array, "B G"]
+
+
+def build_id_map(policy: Format, scorer: Chat, vocab_size: int, joint: str = "") -> IdMap | None:
     """None if the scorer lacks any of the policy's text tokens: the host must then retokenise."""
     theirs = scorer.tokenizer.get_vocab()
     ids = np.full(vocab_size, _NONE, np.int32)
@@ -38,73 +50,84 @@ def build_id_map(policy: Format, scorer: Chat, vocab_size: int) -> IdMap | None:
             if token not in theirs:
                 return None
             ids[i] = _NONE if theirs[token] in scorer.control_ids else theirs[token]
-    pieces = {i: piece for i, piece in enumerate(policy.pieces[:vocab_size]) if ids[i] != _NONE}
+    pieces = {  # These hold any part of a character too.
+        i: text.decode(errors="surrogateescape")
+        for i, text in enumerate(policy.chat.spellings[:vocab_size])
+        if ids[i] != _NONE
+    }
 
-    def respelled(texts: dict[int, str]) -> np.ndarray:
-        table = np.full((vocab_size, _EDGE), _NONE, np.int32)
+    def respelled(texts: dict[int, bytes]) -> np.ndarray:
+        table = np.full((vocab_size, EDGE), _NONE, np.int32)
         table[:, 0] = ids
-        # U+FFFD stands for part of a character, which has no text to encode.
-        changed = [i for i, text in texts.items() if text != pieces[i] and "\ufffd" not in text]
-        rows = scorer.encode_continuations([scorer.quote(texts[i]) for i in changed])
-        for i, row in zip(changed, rows, strict=True):
-            if len(row) <= _EDGE:
-                table[i] = row + [_NONE] * (_EDGE - len(row))
+        changed = [i for i, text in texts.items() if text != policy.chat.spellings[i]]
+        for i, row in zip(changed, scorer.spell([texts[i] for i in changed]), strict=True):
+            if len(row) <= EDGE:
+                table[i] = row + [_NONE] * (EDGE - len(row))
         return table
+
+    def after(gap: str) -> np.ndarray:
+        return respelled({i: _as_bytes(gap + piece.lstrip()) for i, piece in pieces.items()})
 
     visible = np.zeros(vocab_size, bool)
     visible[[i for i, piece in pieces.items() if piece.strip()]] = True
-    as_first = respelled({i: scorer.reply_gap + piece.lstrip() for i, piece in pieces.items()})
-    as_last = respelled({i: piece.rstrip() for i, piece in pieces.items()})
-    return IdMap(ids, visible, as_first, as_last, np.array(scorer.reply_suffix, np.int32))  # type: ignore[arg-type]
+    as_last = respelled({i: _as_bytes(piece.rstrip()) for i, piece in pieces.items()})
+    tables = [ids, visible, after(scorer.reply_gap), as_last, np.array(scorer.reply_suffix, int)]
+    if joint:
+        tables += [np.array(scorer.encode_continuations([joint])[0]), after(" ")]
+    return IdMap(*tables)  # type: ignore[arg-type]
 
 
-def find_sections(
-    rollout: Rollout, automaton: Int[Array, "states V"]
-) -> tuple[Bool[Array, "B G R"], Bool[Array, "B G R"]]:
-    """Masks of the tokens before the first marker, and after it up to the end token.
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def find_sections(rollout: Rollout, automaton: Automaton) -> Sections:
+    """The tokens before the first marker, and those after it up to the end token.
 
     Only sampled ids are searched, so a marker in the prompt's instructions is never matched.
     """
     ids, length = rollout.responses
-    place, found = jnp.arange(ids.shape[-1]), len(automaton) - 1
-    body = place < (length - rollout.ended)[..., None]
-
-    def advance(state: Array, tokens: Array) -> tuple[Array, tuple[Array, Array]]:
-        after = automaton[state, tokens]
-        return after, (state, after)
-
-    _, states = jax.lax.scan(advance, jnp.zeros_like(length), jnp.moveaxis(ids, -1, 0))
-    before, after = (jnp.moveaxis(x, 0, -1) for x in states)
-    answer = body & (before == found)
+    place, (before, after) = jnp.arange(ids.shape[-1]), automaton.states(ids)
+    body, thinks = place < (length - rollout.ended)[..., None], automaton.thinks[before]
     # The marker starts at the last token before the answer that owes nothing to earlier ones.
-    start = jnp.max(place * ((before < found) & (after == automaton[0, ids])), -1, keepdims=True)
-    has_marker = (body & (after == found)).any(-1, keepdims=True)
-    return body & (~has_marker | (place < start)), answer
+    start = jnp.max(place * (thinks & (after == automaton.after(0, ids))), -1, keepdims=True)
+    has_marker = (body & ~automaton.thinks[after]).any(-1, keepdims=True)
+    return Sections(ids, body & ~thinks, body & (~has_marker | (place < start)), rollout.ended)
 
 
-def as_reply(
-    ids: Int[Array, "B G R"], section: Bool[Array, "B G R"], id_map: IdMap, width: int
-) -> Tokens:
-    """A section as the scorer's reply: trimmed, cut to `width`, and closed by the template."""
+def as_reply(sections: Sections, id_map: IdMap, width: int, *, is_ngs: bool) -> Tokens:
+    """What a scorer reads, as its reply: trimmed, cut to `width`, and closed by the template."""
+    ids = sections.ids
+
+    def fixed(row: Array) -> Array:
+        return jnp.broadcast_to(row, (*ids.shape[:-1], len(row)))
+
+    if id_map.joint is None or id_map.as_next is None:
+        section = sections.rationale if is_ngs else sections.answer
+        text = _trimmed(ids, section, id_map, id_map.as_first)
+    else:
+        answer = _trimmed(ids, sections.answer, id_map, id_map.as_first)
+        rationale = _trimmed(ids, sections.rationale, id_map, id_map.as_next)
+        text = jnp.concatenate([answer, fixed(id_map.joint), rationale], axis=-1)
+    text = jnp.where(jnp.cumsum(text != _NONE, -1) <= width - len(id_map.suffix), text, _NONE)
+    spare = jnp.full(max(0, width - text.shape[-1]), _NONE)
+    reply = jnp.concatenate([text, fixed(id_map.suffix), fixed(spare)], axis=-1)
+    _, packed = jax.lax.sort_key_val(reply == _NONE, reply, is_stable=True)
+    return Tokens(jnp.maximum(packed[..., :width], 0), (reply != _NONE).sum(-1))
+
+
+def _trimmed(
+    ids: Int[Array, "B G R"], section: Bool[Array, "B G R"], id_map: IdMap, as_first: Array
+) -> Int[Array, "B G wider"]:
+    """The section in the scorer's ids, less the white space around it. Gaps hold `_NONE`."""
     place = jnp.arange(ids.shape[-1])
     visible = section & id_map.visible[ids]
     first = jnp.min(jnp.where(visible, place, len(place)), -1, keepdims=True)
     last = jnp.max(jnp.where(visible, place, -1), -1, keepdims=True)
 
     def edge(table: Array, at: Array, present: Array) -> Array:
-        token = jnp.sum(ids * (place == at), -1)
-        return jnp.where(present, table[token], _NONE)
+        return jnp.where(present, table[jnp.sum(ids * (place == at), -1)], _NONE)
 
-    text = jnp.concatenate(
-        [
-            edge(id_map.as_first, first, first <= last),
-            jnp.where((first < place) & (place < last), id_map.ids[ids], _NONE),
-            edge(id_map.as_last, last, first < last),
-        ],
-        axis=-1,
-    )
-    text = jnp.where(jnp.cumsum(text != _NONE, -1) <= width - len(id_map.suffix), text, _NONE)
-    suffix = jnp.broadcast_to(id_map.suffix, (*ids.shape[:-1], len(id_map.suffix)))
-    reply = jnp.concatenate([text, suffix], axis=-1)
-    _, packed = jax.lax.sort_key_val(reply == _NONE, reply, is_stable=True)
-    return Tokens(jnp.maximum(packed[..., :width], 0), (reply != _NONE).sum(-1))
+    middle = jnp.where(section & (first < place) & (place < last), id_map.ids[ids], _NONE)
+    ends = edge(as_first, first, first <= last), edge(id_map.as_last, last, first < last)
+    return jnp.concatenate([ends[0], middle, ends[1]], axis=-1)

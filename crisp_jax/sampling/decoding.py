@@ -14,6 +14,7 @@ from crisp_jax.models.decoder import Decoder, map_weights, unstacked, without_ad
 from crisp_jax.models.logits import to_logits
 from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.cache import Pages, Tables, cached_attention, store
 from crisp_jax.sampling.choice import choose
 from crisp_jax.sampling.rollout import Rollout, SamplingOptions
@@ -44,8 +45,9 @@ class Draft(NamedTuple):
     """A rollout in the making."""
 
     rollout: Rollout
-    marker: Int[Array, "B G"]  # The state of `Format.marker_automaton`.
+    marker: Int[Array, "B G"]  # The automaton's state.
     keys: UInt32[Array, "B G 2"]
+    prompts: Tokens | None = None  # [B, P], for a repetition penalty.
 
 
 class _Slot(NamedTuple):
@@ -65,7 +67,7 @@ def decoding_weights(model: Decoder, *, decoding: Runtime) -> Decoder:
 def begin(
     rollout: Rollout,
     keys: UInt32[Array, "B 2"],
-    automaton: Int[Array, "states V"],
+    automaton: Automaton,
     *,
     options: SamplingOptions,
 ) -> Draft:
@@ -73,9 +75,11 @@ def begin(
     ids, length = rollout.responses
 
     def advance(i: Array, state: Array) -> Array:
-        return jnp.where(i < length, automaton[state, ids[..., i]], state)
+        return jnp.where(i < length, automaton.after(state, ids[..., i]), state)
 
-    read = jnp.minimum(length.max(), options.rationale_budget)  # Past it, the state has no use.
+    read = length.max()
+    if automaton.needs is None:  # The state then has no use past the budget.
+        read = jnp.minimum(read, options.rationale_budget)
     marker = jax.lax.fori_loop(0, read, advance, jnp.zeros_like(length))
     by_number = jax.vmap(jax.random.fold_in, (None, 0))
     return Draft(rollout, marker, jax.vmap(by_number, (0, None))(keys, jnp.arange(ids.shape[1])))
@@ -109,7 +113,7 @@ def burst(
     weights: Decoder,
     slots: Slots,
     until: Int[Array, " 2"],
-    automaton: Int[Array, "states V"],
+    automaton: Automaton,
     *,
     options: SamplingOptions,
     decoding: Runtime,
@@ -121,17 +125,23 @@ def burst(
     first, keys = length[at], draft.keys[at]
     token = jnp.where(first > 0, ids[*at, first - 1], slots.opening)
     start = _Slot(token, first, draft.marker[at], rollout.sampled[*at, first - 1], ~busy)
+    seen = None
+    if draft.prompts is not None:
+        written = Tokens(ids[at], first), jax.tree.map(lambda x: x[at[0]], draft.prompts)
+        seen = functools.reduce(
+            _with_seen, written, jnp.zeros((*busy.shape, len(automaton.kinds)), bool)
+        )
 
     def is_live(slot: _Slot) -> Array:
         return ~slot.ended & (slot.length < slots.limit)
 
     def goes_on(state: tuple) -> Array:
-        step, slot, _, _ = state
+        step, slot, *_ = state
         live = is_live(slot).sum(1)
         return (step < BURST) & (live.sum() > until[0]) & (live.max() > until[1])
 
     def one_token(state: tuple) -> tuple:
-        step, slot, cache, drawn = state
+        step, slot, cache, drawn, seen = state
         live = is_live(slot)
         cached = jnp.where(live, slot.length + 1, 0)
         attend = [
@@ -139,17 +149,25 @@ def burst(
         ]
         hidden, cache = weights(slot.token, slots.start + slot.length, attend, decoding)
         logits = to_logits(hidden, weights.unembedding, decoding)
+        if seen is not None:
+            penalty = options.repetition_penalty
+            logits *= jnp.where(seen, jnp.where(logits > 0, 1 / penalty, penalty), 1)
+        if allowed := automaton.allowed(slot.marker, slots.limit - slot.length):
+            logits = allowed.mask(logits)
         after, log_probs = _next_token(slot, logits, keys, automaton, options)
+        if seen is not None:
+            seen |= jnp.arange(seen.shape[-1]) == after.token[..., None]
         slot = jax.tree.map(functools.partial(jnp.where, live), after, slot)
         new = slot.token, log_probs, slot.sampled
-        return step + 1, slot, cache, jax.tree.map(lambda x, y: x.at[step].set(y), drawn, new)
+        drawn = jax.tree.map(lambda x, y: x.at[step].set(y), drawn, new)
+        return step + 1, slot, cache, drawn, seen
 
     blank = tuple(
         decoding.constrain(jnp.zeros((BURST, *busy.shape), dtype), None, "batch")
         for dtype in (int, float, bool)
     )
     start = jax.tree.map(lambda x: decoding.constrain(x, "batch"), start)
-    _, end, cache, drawn = jax.lax.while_loop(goes_on, one_token, (0, start, cache, blank))
+    _, end, cache, drawn, _ = jax.lax.while_loop(goes_on, one_token, (0, start, cache, blank, seen))
 
     index = first + jnp.arange(BURST)[:, None, None]
     index = jnp.where(index < end.length, index, options.max_tokens)
@@ -165,14 +183,20 @@ def burst(
             (draft.marker, end.marker),
         )
     )
-    return cache, Draft(Rollout(Tokens(ids, length), log_probs, sampled, ended), marker, draft.keys)
+    rollout = Rollout(Tokens(ids, length), log_probs, sampled, ended)
+    return cache, draft._replace(rollout=rollout, marker=marker)
+
+
+def _with_seen(seen: Bool[Array, "D S V"], tokens: Tokens) -> Bool[Array, "D S V"]:
+    places = jnp.where(tokens.mask, tokens.ids, seen.shape[-1])
+    return jnp.put_along_axis(seen, places, True, -1, inplace=False, mode="drop")
 
 
 def _next_token(
     slot: _Slot,
     logits: Float[Array, "D S V"],
     keys: UInt32[Array, "D S 2"],
-    automaton: Int[Array, "states V"],
+    automaton: Automaton,
     options: SamplingOptions,
 ) -> tuple[_Slot, Float[Array, "D S"]]:
     def draw(key: Array, index: Array, logits: Array) -> tuple[Array, Array]:
@@ -180,12 +204,12 @@ def _next_token(
         return choose(own, logits, temperature=heat, top_k=options.top_k, top_p=options.top_p)
 
     token, log_probs = jax.vmap(jax.vmap(draw))(keys, slot.length, logits)
-    written, marker = jnp.zeros_like(slot.ended), slot.marker
+    written = jnp.zeros_like(slot.ended)
     if options.rationale_budget and options.separator_ids:
         past, separator = slot.length - options.rationale_budget, jnp.array(options.separator_ids)
         goes_on = (past > 0) & (past < len(separator)) & ~slot.sampled
-        written = goes_on | ((past == 0) & (marker < len(automaton) - 1))
+        written = goes_on | ((past == 0) & automaton.thinks[slot.marker])
         token = jnp.where(written, separator.at[past].get(mode="clip"), token)
-        marker = automaton[marker, token]
+    marker = automaton.after(slot.marker, token)
     ended = (token[..., None] == jnp.array(options.end_ids, int)).any(-1)
     return _Slot(token, slot.length + 1, marker, ~written, ended), jnp.where(written, 0, log_probs)

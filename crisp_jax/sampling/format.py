@@ -1,20 +1,25 @@
 """How a policy is asked for a rationale and then an answer, and how its output is read."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
 
 from crisp_jax.config.training import Style
 from crisp_jax.models.chat import Chat, EncodedGroup, Prompt
-from data_gen.common.errors import check_choice
+from crisp_jax.sampling import json_output
+from crisp_jax.sampling.automaton import NEVER, Automaton, distances, over_tokens
+from data_gen.common.errors import InputError, check_choice
 
-_HEADINGS_REQUEST = 'Write your reasoning after "Rationale:", then your answer after "Answer:".'
+_REQUESTS = {
+    "headings": 'Write your reasoning after "Rationale:", then your answer after "Answer:".',
+    "json": 'Reply only in JSON, with the strings "answer" and "reasoning".',
+}
 
 
 class Output(NamedTuple):
-    """One sampled response. It is valid if it has an answer, and ended by itself."""
+    """One sampled response. It is valid if it has an answer in its format, and ended by itself."""
 
     text: str
     rationale: str
@@ -22,24 +27,30 @@ class Output(NamedTuple):
     valid: bool
 
 
-def instructed(prompt: Prompt, instruction: str, *, headings: bool) -> Prompt:
-    """The prompt's turns, with the instruction and any request for headings after the last."""
+def instructed(prompt: Prompt, instruction: str, style: str) -> Prompt:
+    """The prompt's turns, with the instruction and the style's request after the last."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    if request := f"{instruction} {_HEADINGS_REQUEST if headings else ''}".strip():
+    if request := f"{instruction} {_REQUESTS.get(style, '')}".strip():
         turns[-1] = {**turns[-1], "content": f"{turns[-1]['content']}\n\n{request}"}
     return turns
+
+
+def can_think(chat: Chat) -> bool:
+    return "</think>" in str(chat.tokenizer.chat_template)
 
 
 class Format:
     """One model's way to write a rationale and an answer.
 
     The prompt ends with the rationale's opening, so sampled text is always
-    `rationale marker answer`, whether or not the chat template opens a think block itself.
+    `rationale marker answer`, whether or not the chat template opens a think block itself. In JSON
+    the rationale is the object's "reasoning", and what comes before the marker stays hidden.
 
     Args:
         chat: the policy's tokenizer and template.
-        style: "think" (the model's own block), "headings", "plain" (an answer alone), or "auto":
-            "think" where the template knows that block, else "headings".
+        style: "think" (the model's own block), "headings", "plain" (an answer alone), "json"
+            (after a think block, where the template knows one), or "auto": "think" where it does,
+            else "headings".
         instruction: follows the question.
     """
 
@@ -48,19 +59,20 @@ class Format:
         self.chat, self.instruction = chat, instruction
         self._opens_think = chat.render("?", enable_thinking=False).rstrip().endswith("<think>")
         if style == "auto":
-            style = "think" if "</think>" in str(chat.tokenizer.chat_template) else "headings"
+            style = "think" if can_think(chat) else "headings"
         self.style = "think" if style == "plain" and self._opens_think else style
-        self.marker, self._separator = {
-            "think": ("</think>", "\n</think>\n\n"),
-            "headings": ("Answer:", "\nAnswer:"),
-            "plain": ("", ""),
-        }[self.style]
+        self.thinks = self.style == "think" or (style == "json" and can_think(chat))
+        self.marker, self._separator = "", ""
+        if self.thinks:
+            self.marker, self._separator = "</think>", "\n</think>\n\n"
+        elif style == "headings":
+            self.marker, self._separator = "Answer:", "\nAnswer:"
 
     def encode_prompt(self, prompt: Prompt, limit: int) -> EncodedGroup:
-        turns = instructed(prompt, self.instruction, headings=self.style == "headings")
-        text = self.chat.render(turns, enable_thinking=self.style == "think")
+        turns = instructed(prompt, self.instruction, self.style)
+        text = self.chat.render(turns, enable_thinking=self.thinks)
         is_open = text.rstrip().endswith("<think>")
-        if self.style == "think" and not is_open:
+        if self.thinks and not is_open:
             text += "<think>\n"
         elif self.style == "headings":
             text += "\n</think>\n\nRationale:" if is_open else "Rationale:"
@@ -73,6 +85,8 @@ class Format:
         rationale, answer = self.chat.quote(rationale), self.chat.quote(answer)
         if self.style == "headings":  # A heading inside the rationale would end it there.
             rationale = rationale.replace(self.marker, self.marker.lower())
+        elif self.style == "json":
+            rationale, answer = "", json_output.write(answer, rationale)
         before = f"{space}{rationale}" if self.marker and rationale else ""
         return self.chat.encode_continuations([f"{before}{self._separator}{space}{answer}"])[0]
 
@@ -91,16 +105,63 @@ class Format:
 
     def read(self, ids: Sequence[int], ended: bool) -> Output:
         """Splits sampled ids, less their end token, at the first marker."""
+        if self.style == "json":
+            return self._read_json(ids, ended)
         text = self.chat.decode([i for i in ids if i < len(self.pieces) and self.pieces[i]])
         rationale, _, answer = text.partition(self.marker) if self.marker else ("", "", text)
         if self.style == "think":
             answer = answer.replace(self.marker, "")
         return Output(text, rationale.strip(), answer.strip(), bool(ended and answer.strip()))
 
-    def marker_automaton(self, vocab_size: int) -> np.ndarray:
+    def _read_json(self, ids: Sequence[int], ended: bool) -> Output:
+        spellings = [self._spelling(i) for i in ids]
+        text = b"".join(spellings)
+        fields = json_output.parse(text, thinks=self.thinks) if ended and all(spellings) else None
+        answer, reasoning = fields or ("", "")
+        return Output(text.decode(errors="replace"), reasoning, answer, fields is not None)
+
+    def _spelling(self, i: int) -> bytes:
+        """Empty for a control token other than a think tag, and for an id past the vocabulary."""
+        text = self.chat.spellings[i] if i < len(self.chat.spellings) else b""
+        is_text = i not in self.chat.control_ids or text.strip() in (b"<think>", b"</think>")
+        return text if is_text else b""
+
+    def automaton(
+        self, vocab_size: int, end_ids: Collection[int] = (), *, constrain: bool = False
+    ) -> Automaton:
+        """Finds the marker. For JSON it also decides validity, and may `constrain` the policy."""
+        if self.style != "json":
+            return Automaton.for_marker(self._marker_moves(vocab_size))
+        machine = json_output.machine(thinks=self.thinks)
+        tokens = [
+            (json_output.END,) if i in end_ids else self._spelling(i) or (json_output.CONTROL,)
+            for i in range(vocab_size)
+        ]
+        kinds, moves = over_tokens(machine.moves, tokens)
+        needs = distances(moves, machine.finished)[moves][:, kinds] if constrain else None
+        return Automaton._make([kinds, moves, machine.thinks, needs])
+
+    def check_room(self, automaton: Automaton, max_tokens: int, rationale_budget: int) -> None:
+        """Refuses a limit within which a constrained policy can't write any valid output."""
+        if automaton.needs is None:
+            return
+        forced = self.separator_ids if rationale_budget else ()
+        state = functools.reduce(automaton.after, np.array(forced, int), 0)  # type: ignore[arg-type]
+        shortest = int(automaton.needs[state].min()) + 1
+        if shortest > NEVER:
+            raise InputError(
+                f"The tokenizer of {self.chat.tokenizer.name_or_path} can't write JSON. Choose "
+                "another policy.format."
+            )
+        if (least := shortest + (rationale_budget + len(forced) if forced else 0)) > max_tokens:
+            raise InputError(
+                f"No valid output fits in {max_tokens} tokens. Raise policy.max_response_length "
+                f"to {least} or more."
+            )
+
+    def _marker_moves(self, vocab_size: int) -> np.ndarray:
         """[state, id] -> state, where a state counts the marker's characters matched so far.
 
-        It follows the text, not the ids, so it finds the marker however that was tokenised.
         The last state means "found", and is never left.
         """
         marker, found = self.marker, len(self.marker)

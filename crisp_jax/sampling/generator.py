@@ -29,6 +29,7 @@ class Generator:
         runtime: by default, all devices.
         style: see `Format`. By default the stored one, else "plain".
         instruction: follows each question. By default the stored one, unless `style` differs.
+        constrain: whether JSON is kept valid by masking tokens. By default as in training.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Generator:
         *,
         style: str | None = None,
         instruction: str | None = None,
+        constrain: bool | None = None,
     ) -> None:
         self.folder = ModelFolder(model).require_labels(0, "a policy")
         self.runtime = runtime or Runtime.create()
@@ -47,8 +49,10 @@ class Generator:
             instruction = self._stored.get("instruction", "")
         self.format = Format(self.folder.chat, style or stored_style, instruction)
         self.model = self.folder.load(self.runtime)
-        automaton = self.format.marker_automaton(self.model.arch.vocab_size)
-        self._automaton: Any = self.runtime.replicate(automaton)
+        constrain = self._stored.get("constrain", False) if constrain is None else constrain
+        vocabulary = self.model.arch.vocab_size, self.folder.end_ids
+        self._automaton = self.format.automaton(*vocabulary, constrain=constrain)
+        self._on_devices = self.runtime.replicate(self._automaton)
         self.cut_count = 0  # Prompts cut to fit so far.
 
     def generate(
@@ -63,6 +67,7 @@ class Generator:
         max_tokens: int | None = None,
         rationale_budget: int | None = None,
         max_prompt_length: int = 4096,
+        repetition_penalty: float = 1.0,
     ) -> list[list[Output]]:
         """`n` outputs for each prompt, drawn from `seed` and that prompt's text alone."""
         if rationale_budget is None:
@@ -74,9 +79,11 @@ class Generator:
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            repetition_penalty=repetition_penalty,
             rationale_budget=rationale_budget,
             separator_ids=self.format.separator_ids,
         )
+        self.format.check_room(self._automaton, options.max_tokens, rationale_budget)
         encoded = [self.format.encode_prompt(prompt, max_prompt_length) for prompt in prompts]
         self.cut_count += sum(item.cut for item in encoded)
         keys = _prompt_keys(prompts, seed)
@@ -86,7 +93,7 @@ class Generator:
         )
         sampler = Sampler(
             self.model,
-            self._automaton,
+            self._on_devices,
             options,
             self.runtime,
             groups=size,

@@ -17,6 +17,7 @@ class SamplingOptions:
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = 0
     top_p: float = 1.0
+    repetition_penalty: float = 1.0  # As in transformers and vLLM, the prompt's tokens count.
     rationale_budget: int = 0  # After this many tokens with no marker, `separator_ids` follow.
     separator_ids: tuple[int, ...] = ()
 

@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, UInt32
 
 from crisp_jax.data.packing import Load, Packer, lay_out, pieces_of
 from crisp_jax.data.rounds import Round, Unit, plan_rounds
+from crisp_jax.data.tokens import pad_tokens
 from crisp_jax.models.attention import cached_heads
 from crisp_jax.models.decoder import Decoder, map_weights
 from crisp_jax.models.memory import pass_bytes, row_tokens, spare_bytes
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling import decoding as compiled
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.cache import Pages
 from crisp_jax.sampling.decoding import Draft, Slots
 from crisp_jax.sampling.rollout import Rollout, SamplingOptions
@@ -50,7 +52,7 @@ class Sampler:
 
     Args:
         model: gives that shape, and may be abstract.
-        automaton: `Format.marker_automaton`, on the devices.
+        automaton: `Format.automaton`, on the devices.
         options: how tokens are drawn.
         runtime: the one that the model is laid out for.
         groups: the prompts of each call.
@@ -62,7 +64,7 @@ class Sampler:
     def __init__(
         self,
         model: Decoder,
-        automaton: Int[Array, "states V"],
+        automaton: Automaton,
         options: SamplingOptions,
         runtime: Runtime,
         *,
@@ -141,6 +143,9 @@ class Sampler:
         limit = limit * np.array([bool(prompt) for prompt in prompts])[:, None]
         rollout = self.runtime.zeros_like(self._blank) if begun is None else begun
         draft = self._begin(rollout, keys, self._automaton, options=self.options)
+        if self.options.repetition_penalty != 1:
+            padded = pad_tokens(prompts, len(prompts), self.sizes.longest_prompt)
+            draft = draft._replace(prompts=self.runtime.replicate(padded))
         work, effort = Work(prompts, limit.ravel(), *_lengths(draft)), Effort()
         copies = deal(work, self.decoding.batch_shards, self.sizes)
         weights, cache = (

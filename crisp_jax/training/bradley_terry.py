@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from crisp_jax.config.training import RmConfig
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import classify
@@ -39,14 +40,14 @@ class TrainRewardModel(Supervised):
         return self.rm.select(BradleyTerry)
 
     def examples(self, dataset: Dataset) -> list[Example]:
-        return dataset.comparisons()
+        return told(dataset.comparisons(), self.rm.reads_culture, "rm")
 
     def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
         limits = self.rm.max_prompt_length, self.rm.max_response_length
         items, counts = pair_items(
             examples, lambda e: source.chat.encode_exchanges(e.prompt, e.responses, *limits)
         )
-        return Encoded(items, self.rm.limits, counts)
+        return Encoded(items, self.rm.notes, counts)
 
     def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
         return pair_figures(items, score_groups(model, [item.group for item in items], runtime))

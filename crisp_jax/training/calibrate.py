@@ -6,7 +6,9 @@ import logging
 import numpy as np
 from etils import epath
 
+from crisp_jax.config.block import LATER
 from crisp_jax.config.training import CalibrationConfig, GrpoConfig, PolicyConfig
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Example, fingerprint, in_split
 from crisp_jax.models.chat import Prompt
 from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
@@ -31,6 +33,8 @@ class Calibrate(Job):
     policy: PolicyConfig
 
     def __call__(self, run: Run) -> dict[str, float]:
+        if run.does_without("rm"):
+            return {}
         rm = run.require("rm")
         examples, weights = self._examples(run), rm.files.fingerprint()
         path, data = _own_path(run, rm), self._data_fingerprint(run, examples)
@@ -83,7 +87,8 @@ class Calibrate(Job):
         """Where the scores come from: the source's name, then a hash. Workdirs store it."""
         grpo, parts = self.grpo, [fingerprint(examples)]
         if self.calibration.source == "rollouts":
-            policy = dict(sorted(self.policy))
+            later = self.policy.marked(LATER).items()
+            policy = {key: value for key, value in sorted(self.policy) if (key, value) not in later}
             settings = [
                 run.shared.seed,
                 grpo.eval_prompts,
@@ -95,15 +100,20 @@ class Calibrate(Job):
         return f"{self.calibration.source} {records.content_id(*parts)}"
 
     def _responses(self, run: Run, examples: list[Example]) -> list[tuple[Prompt, list[str]]]:
+        scored = told(examples, run.readings["rm"]["culture"], "rm")
         if self.calibration.source != "rollouts":
-            return [(example.prompt, list(example.responses)) for example in examples]
+            return [(example.prompt, list(example.responses)) for example in scored]
         grpo, policy, model = self.grpo, self.policy, run.start_of("policy").name
-        prompts = [example.prompt for example in examples[: grpo.eval_prompts or None]]
+        asked = told(examples[: grpo.eval_prompts or None], policy.reads_culture, "policy")
         generator = Generator(
-            model, run.runtime, style=policy.format, instruction=policy.instruction
+            model,
+            run.runtime,
+            style=policy.format,
+            instruction=policy.instruction,
+            constrain=policy.constrain,
         )
         outputs = generator.generate(
-            prompts,
+            [example.prompt for example in asked],
             n=grpo.group_size,
             seed=run.shared.seed,
             temperature=grpo.temperature,
@@ -112,8 +122,8 @@ class Calibrate(Job):
             max_prompt_length=policy.max_prompt_length,
         )
         return [
-            (prompt, [output.answer for output in group if output.valid])
-            for prompt, group in zip(prompts, outputs, strict=True)
+            (example.prompt, [output.answer for output in group if output.valid])
+            for example, group in zip(scored, outputs, strict=False)
         ]
 
 

@@ -18,7 +18,7 @@ from etils import epath
 
 from crisp_jax.parallel.hosts import gather_json, on_leader
 from crisp_jax.training.update import TrainState
-from crisp_jax.workdir.files import check_version, is_remote, write_json
+from crisp_jax.workdir.files import check_version, is_remote, read_json, write_json
 from crisp_jax.workdir.stage import CHECKPOINT_NOTES, saved_steps
 from data_gen.common.errors import InputError
 
@@ -57,11 +57,11 @@ class Checkpoints:
             self.folder, options=options, item_handlers={"state": self._handler}
         )
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, step: int, state: TrainState, **notes: Any) -> None:
         """Returns once the arrays are off the devices. Older checkpoints go when this is whole."""
         with self._explained():
             self._manager.wait_until_finished()
-            self._saving = step, {"version": VERSION, "checksum": int(_checksum(state))}
+            self._saving = step, {"version": VERSION, "checksum": int(_checksum(state)), **notes}
             args = ocp.args.Composite(state=ocp.args.StandardSave(_as_tree(state)))
             self._manager.save(step, args=args, force=True)
 
@@ -83,6 +83,17 @@ class Checkpoints:
             f"Every checkpoint in {self.folder} is damaged. Restore one, or remove that folder "
             "to train from the start."
         )
+
+    def newest_notes(self) -> dict[str, Any]:
+        """What `save` was given last, if anything."""
+        steps = self._manager.all_steps()
+        path = self.folder / str(max(steps, default=0)) / CHECKPOINT_NOTES
+        return on_leader(lambda: read_json(path, VERSION)) if steps else {}
+
+    def wait(self) -> None:
+        """Returns once the last save is whole."""
+        with self._explained():
+            self._manager.wait_until_finished()
 
     def close(self) -> None:
         """Waits for the last save."""

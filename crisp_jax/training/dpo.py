@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from crisp_jax.config.training import DpoConfig, PolicyConfig
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.data.inference import map_groups
 from crisp_jax.models.decoder import Decoder
@@ -45,7 +46,7 @@ class TrainDpo(Supervised):
         return self.dpo.select(DPO)
 
     def examples(self, dataset: Dataset) -> list[Example]:
-        return dataset.comparisons()
+        return told(dataset.comparisons(), self.policy.reads_culture, "policy")
 
     def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
         format = Format(source.chat, "plain", self.policy.instruction)  # Pairs have no rationale.

@@ -14,6 +14,7 @@ from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.chips import peak_flops
 from crisp_jax.parallel.hosts import Preempted, watch_for_sigterm
 from crisp_jax.parallel.programs import Program, compile_ahead
+from crisp_jax.training.best import Best
 from crisp_jax.training.checkpoints import Checkpoints
 from crisp_jax.training.progress import Progress, is_due
 from crisp_jax.training.run import Run
@@ -31,6 +32,7 @@ class Task:
 
     last_step: int
     eval_every: int
+    keep_best: str = ""  # A figure of `validate`.
     programs: Callable[[TrainState], Iterable[Program]]  # Every shape that a step may run.
     batches: Callable[[int], Iterator[Any]]  # From a step on.
     step: Callable[[TrainState, Any], tuple[TrainState, Tally]]
@@ -42,6 +44,8 @@ class Task:
 def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainState:
     """Trains from the stage's newest checkpoint, or from `state`, and saves the model.
 
+    That is the last state, or with `keep_best` the best. It is also the one returned.
+
     Raises:
         Preempted: after a SIGTERM, once a checkpoint is safe.
     """
@@ -52,6 +56,9 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
         stack.callback(log.flush)
         checkpoints = Checkpoints(stage.folder / "checkpoints", keep=saving.keep)
         stack.callback(checkpoints.close)
+        best = Best(stage.folder / "best", task.keep_best) if task.keep_best else None
+        if best:
+            stack.callback(best.close)
         state = checkpoints.restore(state) or state
         start = int(state.step)
         if start:
@@ -79,7 +86,10 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
             last, stopping = step == task.last_step, should_stop()
             if is_due(step, task.eval_every) or (last and task.eval_every):
                 with progress.paused():
-                    log.write("validation", step, task.validate(state))
+                    figures = task.validate(state)
+                    log.write("validation", step, figures)
+                    if best:
+                        best.consider(step, state, figures)
             if is_due(step, saving.snapshot_every):
                 with progress.paused():
                     task.save_model(state, stage.folder / "snapshots" / str(step))
@@ -89,13 +99,16 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
                     checkpoints.save(step, state)
             if stopping:
                 raise Preempted(f"Stopped {name} at step {step}. Run again to continue.")
+        state = best.restore(state) if best else state
         task.save_model(state, stage.folder)
     return state
 
 
 def describe(source: ModelFolder, tuning: Tuning) -> str:
     """Says what part of a model is trained."""
-    layers, part = source.arch.layers, "all"
+    layers, part, name = source.arch.layers, "all", source.name
+    if 0 < tuning.layers < layers:
+        layers, name = tuning.layers, f"{name}, cut to {tuning.layers} layers"
     if 0 < tuning.train_layers < layers:
         part = f"the top {tuning.train_layers} of the {layers} layers"
-    return f"{'LoRA adapters on ' if tuning.lora_rank else ''}{part} of {source.name}"
+    return f"{'LoRA adapters on ' if tuning.lora_rank else ''}{part} of {name}"

@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 import optax
 
 from crisp_jax.config.training import NgsConfig
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import classify
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.rewards.grounding import grounding_prompt
+from crisp_jax.rewards.grounding import grounding_prompt, grounding_reply
 from crisp_jax.rewards.scorer import score_groups
 from crisp_jax.statistics.estimates import bootstrap
 from crisp_jax.statistics.measures import macro_f1
@@ -41,15 +43,17 @@ class TrainNgs(Supervised):
         return grounding_objective
 
     def examples(self, dataset: Dataset) -> list[Example]:
-        return dataset.groundings()
+        examples = dataset.groundings(with_answers=self.ngs.reads_answer)
+        return told(examples, self.ngs.reads_culture, "ngs")
 
     def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
         items, limits = [], (self.ngs.max_prompt_length, self.ngs.max_response_length)
         for e in examples:
             prompt = grounding_prompt(str(e.prompt), e.norm)
-            group = source.chat.encode_exchanges(prompt, e.rationales, *limits)
+            replies = [grounding_reply(*own) for own in zip_longest(e.rationales, e.responses)]
+            group = source.chat.encode_exchanges(prompt, replies, *limits)
             items.append(Item(e, group, {"grounded": np.array(e.labels)}))
-        return Encoded(items, self.ngs.limits)
+        return Encoded(items, self.ngs.notes)
 
     def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
         grounded = np.concatenate(score_groups(model, [item.group for item in items], runtime))

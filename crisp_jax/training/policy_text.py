@@ -10,8 +10,14 @@ from crisp_jax.sampling.format import Format
 
 def policy_notes(format: Format, policy: PolicyConfig) -> dict[str, Any]:
     """What a trained policy remembers, so that it is later asked as it was in training."""
-    lengths = policy.model_dump(include={"max_response_length", "rationale_budget"})
-    return {"format": format.style, "instruction": format.instruction, **lengths}
+    kept = policy.model_dump(include={"max_response_length", "rationale_budget", "reads_culture"})
+    constrain = policy.constrain and format.style == "json"
+    return {
+        "format": format.style,
+        "instruction": format.instruction,
+        "constrain": constrain,
+        **kept,
+    }
 
 
 def encode_replies(

@@ -8,6 +8,7 @@ from etils import epath
 
 from crisp_jax.config.shared import Shared
 from crisp_jax.config.stage import Stage, Trains
+from crisp_jax.config.training import NO_MODEL
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Dataset
 from crisp_jax.models.io.folder import ModelFolder
@@ -25,6 +26,7 @@ class Run:
     Attributes:
         stages: all that exist, in order.
         names: what the config says under each stage's `base` and `stand_in`.
+        readings: by `base`, whether the config has that model read the "culture" and the "answer".
     """
 
     shared: Shared
@@ -32,6 +34,7 @@ class Run:
     results: Results
     stages: Sequence[Stage]
     names: Mapping[str, str]
+    readings: Mapping[str, Mapping[str, bool]]
 
     @property
     def workdir(self) -> epath.Path:
@@ -79,8 +82,20 @@ class Run:
     def find(self, model: str) -> ModelFolder | None:
         """Its stand-in, or else the trained one, if there is either."""
         name, trains = self.stand_in(model), self.models[model]
-        found = ModelFolder(name) if name else self.trained(model)
-        return found.require_labels(trains.labels, f"this run's {model}") if found else None
+        found = (ModelFolder(name) if name != NO_MODEL else None) if name else self.trained(model)
+        if found is None:
+            return None
+        found.require_labels(trains.labels, f"this run's {model}")
+        for what, wanted in self.readings[trains.base].items():
+            if found.reads(what, wanted) != wanted:
+                raise InputError(
+                    f"{found.name} was trained {'without' if wanted else 'to read'} the {what}. "
+                    f"Set --config.{trains.base}.reads_{what}={not wanted}, or train another."
+                )
+        return found
+
+    def does_without(self, model: str) -> bool:
+        return self.stand_in(model) == NO_MODEL
 
     def require(self, model: str) -> ModelFolder:
         if found := self.find(model):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from crisp_jax.config.training import PolicyConfig, SftConfig
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.data.inference import map_groups
 from crisp_jax.models.decoder import Decoder
@@ -16,6 +17,8 @@ from crisp_jax.training.policy_text import encode_replies, policy_notes
 from crisp_jax.training.supervised import Encoded, Supervised
 from crisp_jax.training.supervised_step import Batch, Item
 from crisp_jax.training.update import Objective
+from data_gen import records
+from data_gen.common.errors import InputError
 
 
 def sft_objective(model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
@@ -34,7 +37,14 @@ class TrainSft(Supervised):
 
     def examples(self, dataset: Dataset) -> list[Example]:
         sft = self.sft
-        return dataset.demonstrations(min_score=sft.min_score, grounded_only=sft.grounded_only)
+        found = dataset.demonstrations(min_score=sft.min_score, grounded_only=sft.grounded_only)
+        if self.policy.format == "json" and not all(all(e.rationales) for e in found):
+            raise InputError(
+                f"Some replies in {dataset.path} have no rationale, which JSON needs. Add them, "
+                "or change policy.format."
+            )
+        is_written_out = dataset.has(records.Demonstration)  # Its prompts are taken as they are.
+        return told(found, self.policy.reads_culture and not is_written_out, "policy")
 
     def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
         policy, has_reasons = self.policy, any(any(example.rationales) for example in examples)

@@ -10,6 +10,7 @@ from etils import epath
 
 from crisp_jax.config.training import SupervisedConfig
 from crisp_jax.data.buckets import plan_buckets
+from crisp_jax.data.culture import scene_of
 from crisp_jax.data.examples import Dataset, Example, fingerprint, held_out_places
 from crisp_jax.data.pipeline import epoch_batches, feed, steps_per_epoch
 from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
@@ -66,6 +67,13 @@ class Supervised(Job):
         """Adds the targets that come from the starting weights."""
         return items
 
+    def to_train_on(self, items: Sequence[Item]) -> list[Item]:
+        """The train split, in the units that `batch_size` counts."""
+        training = [item for item in items if item.example.split == "train"]
+        if self.options.batch_unit == "prompts":
+            return training
+        return [row for item in training for row in item.singly()]
+
     def build(
         self, model: Decoder, items: Sequence[Item], runtime: Runtime, *, seed: int, steps: int
     ) -> tuple[SupervisedStep, TrainState]:
@@ -93,7 +101,7 @@ def fit(job: Supervised, run: Run) -> dict[str, float]:
     examples, source = job.examples(run.dataset), run.start_of(job.stage.leaves)
     items, notes, counts = job.encode(examples, source)
     examples = [item.example for item in items]
-    groups = [item.group for item in items if item.example.split == "train"]
+    groups = [item.group for item in job.to_train_on(items)]
     if not groups:
         raise InputError(
             f"{run.data_path} leaves {name} nothing to train on: all is held out, or was cut "
@@ -110,20 +118,24 @@ def fit(job: Supervised, run: Run) -> dict[str, float]:
 
     with folder.running():
         tuning, cut = options.select(Tuning), sum(item.group.cut for item in items)
-        _log.info("%s: training %s on %d prompts", name, describe(source, tuning), len(groups))
+        what = describe(source, tuning)
+        _log.info("%s: training %s on %d %s", name, what, len(groups), options.batch_unit)
         if cut:
             _log.info("%s: %d prompts or responses were cut to fit", name, cut)
         labels = run.models[job.stage.leaves].labels
         model = source.load(runtime, labels=labels, tuning=tuning, seed=seed)
         items = job.prepare(model, items, runtime)
-        training = [item for item in items if item.example.split == "train"]
+        training = job.to_train_on(items)
         validation, test = (
             [items[i] for i in held_out_places(examples, split, options.eval_prompts)]
             for split in ("validation", "test")
         )
         step, state = job.build(model, training, runtime, seed=seed, steps=max(planned, last_step))
         _, model = split_trained(model)
-        batches: Any = epoch_batches(buckets, batch_size=options.batch_size, seed=seed)
+        scenes = [scene_of(item.example) for item in training if run.shared.data.by_scene]
+        batches: Any = epoch_batches(
+            buckets, batch_size=options.batch_size, seed=seed, scenes=scenes
+        )
 
         def figures(state: TrainState, items: Sequence[Item]) -> dict[str, float]:
             if not items:
@@ -136,6 +148,7 @@ def fit(job: Supervised, run: Run) -> dict[str, float]:
         task = Task(
             last_step=last_step,
             eval_every=options.eval_every,
+            keep_best=options.keep_best,
             programs=step.programs,
             batches=lambda start: feed(
                 lambda n: step.collate([training[i] for i in batches[n]]), start

@@ -18,6 +18,8 @@ from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState, Updater, next_step
 
+_ONE_PAIR = np.array([[0, 1], [0, 0]], np.float32)
+
 
 class Item(NamedTuple):
     """An example as ids. A target has a value for each response, or for each ordered pair."""
@@ -32,6 +34,18 @@ class Item(NamedTuple):
         if "pairs" in self.targets:
             return [(i, j) for i, j in np.argwhere(self.targets["pairs"]).tolist()]
         return [(i,) for i, ids in enumerate(self.group.responses) if len(ids)]
+
+    def singly(self) -> Iterator["Item"]:
+        """An item for each pair, as often as it was given, or else for each response."""
+        for unit in self.units:
+            group = self.group._replace(responses=[self.group.responses[i] for i in unit])
+            targets = {
+                name: values[list(unit)] if values.ndim == 1 else _ONE_PAIR * values[unit]
+                for name, values in self.targets.items()
+            }
+            times = int(self.targets["pairs"][unit]) if "pairs" in targets else 1
+            targets |= {"pairs": _ONE_PAIR} if "pairs" in targets else {}
+            yield from [Item(self.example, group, targets)] * times
 
 
 class Batch(NamedTuple):

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 from etils import epath
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, create_model
 
+from crisp_jax.data.culture import with_culture
 from crisp_jax.data.examples import as_prompt
+from crisp_jax.models.chat import Prompt
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.rewards.grounding import grounding_prompt
+from crisp_jax.rewards.grounding import grounding_prompt, grounding_reply
 from crisp_jax.rewards.scorer import Scorer, scorer_limits
 from crisp_jax.sampling.generator import Generator
 from crisp_jax.workdir.files import as_path, check_writable, write_text
@@ -48,17 +50,22 @@ class _Grounding(BaseModel, coerce_numbers_to_str=True):
 def score_file(model: epath.PathLike, input: epath.PathLike, output: epath.PathLike) -> None:
     """Rows {prompt, response} gain `score`, and `reward`: null until the model is calibrated.
 
-    For an NGS, rows are {prompt, norm, rationale}, and both fields are p_grounded.
+    For an NGS, rows are {prompt, norm, rationale}, and both fields are p_grounded. A model
+    that was trained to read the `culture` or the `answer` needs that field too.
     """
-    is_ngs = ModelFolder(model).labels == 2
-    if is_ngs:
-        rows, groundings = _read(input, output, _Grounding)
+    folder = ModelFolder(model)
+    if is_ngs := folder.labels == 2:
+        rows, groundings = _read(input, output, _Grounding, folder)
         exchanges: list = [
-            (grounding_prompt(row.prompt, row.norm), row.rationale.strip()) for row in groundings
+            (
+                grounding_prompt(row.prompt, row.norm, getattr(row, "culture", "")),
+                grounding_reply(row.rationale.strip(), getattr(row, "answer", None)),
+            )
+            for row in groundings
         ]
     else:
-        rows, parsed = _read(input, output, _Exchange)
-        exchanges = [(as_prompt(row.prompt), row.response.strip()) for row in parsed]
+        rows, parsed = _read(input, output, _Exchange, folder)
+        exchanges = [(_prompt_of(row), row.response.strip()) for row in parsed]
     groups = collections.defaultdict(list)
     for i, (prompt, _) in enumerate(exchanges):
         groups[json.dumps(prompt)].append(i)
@@ -104,10 +111,10 @@ def generate_file(
     ):
         if not holds:
             raise InputError(f"--{flag} is {value}. Give {wanted}.")
-    rows, questions = _read(input, output, _Question)
+    rows, questions = _read(input, output, _Question, ModelFolder(model))
     generator = Generator(model)
     outputs = generator.generate(
-        [as_prompt(row.prompt) for row in questions],
+        [_prompt_of(row) for row in questions],
         seed=seed,
         temperature=temperature,
         top_k=top_k,
@@ -123,10 +130,16 @@ def generate_file(
     _write(output, list(map(_extended, rows, gains)))
 
 
+def _prompt_of(row: _Question) -> Prompt:
+    return with_culture(as_prompt(row.prompt), getattr(row, "culture", ""))
+
+
 def _read(
-    input: epath.PathLike, output: epath.PathLike, kind: type[T]
+    input: epath.PathLike, output: epath.PathLike, kind: type[T], model: ModelFolder
 ) -> tuple[list[Row], list[T]]:
-    """Each row as it was written, and as `kind`."""
+    """Each row as it was written, and as `kind` with whatever else the model reads."""
+    more: dict[str, Any] = {what: Text for what in ("culture", "answer") if model.reads(what)}
+    kind = create_model(kind.__name__, __base__=kind, **more)
     numbered = list(read_rows(as_path(input), names=field_names(kind)))
     parsed = [parse_row(row, kind, where=f"{input}, line {line}") for line, row in numbered]
     if not parsed:

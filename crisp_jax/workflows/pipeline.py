@@ -20,20 +20,20 @@ def run_pipeline(
     `extra_rewards` go to `train_grpo`.
     """
     settings, run = open_run(config, workdir)
-    check_stages(settings, run)
+    check_stages(settings, run, extra_rewards=extra_rewards)
     for stage in settings.stages:
         settings.job(stage, extra_rewards=extra_rewards)(run)
     return run.results.read()
 
 
-def check_stages(settings: Settings, run: Run) -> None:
+def check_stages(settings: Settings, run: Run, **more: Any) -> None:
     """Finds what a late stage would refuse, before an early one takes hours."""
-    jobs = [settings.job(stage) for stage in settings.stages]
+    jobs = [settings.job(stage, **more) for stage in settings.stages]
     coming = {stage.leaves for stage in settings.stages}
     for job in jobs:
         job.check(run, coming)
         for model in job.stage.needs:
-            if model not in coming or run.stand_in(model):
+            if (model not in coming or run.stand_in(model)) and not run.does_without(model):
                 run.require(model)
     for job in jobs:
         if job.stage.trains:

@@ -9,6 +9,7 @@ from etils import epath
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.report import terminal
 from crisp_jax.report.page import write_page
+from crisp_jax.report.published import published_table
 from crisp_jax.report.runs import Contents, read_runs
 from crisp_jax.workdir.files import as_path, is_remote
 from crisp_jax.workflows import stages
@@ -48,4 +49,6 @@ def write_report(
 
 def summary(workdir: epath.PathLike) -> str:
     """The top of the report as text, for a run or each trial of a sweep."""
-    return terminal.main_figures(read_runs([as_path(workdir)], contents())[0])
+    runs, _ = read_runs([as_path(workdir)], contents())
+    table = published_table(as_path(workdir), runs)
+    return terminal.table(table) if table else terminal.main_figures(runs)

@@ -44,6 +44,7 @@ class Settings:
     Attributes:
         stages: those that the config asks for, in the order that they run.
         names: the models that it names, under each stage's `base` and `stand_in`.
+        readings: as in `Run`.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -70,6 +71,14 @@ class Settings:
         models = [stage.trains for stage in stages.STAGES if stage.trains]
         self.names = {model.base: config[model.base].model for model in models}
         self.names |= {model.stand_in: config[model.stand_in] for model in models if model.stand_in}
+        self.readings = {
+            model.base: {
+                key.removeprefix("reads_"): value
+                for key, value in self.blocks[model.base]
+                if key.startswith("reads_")
+            }
+            for model in models
+        }
 
     def job(self, stage: Stage, **more: Any) -> "Job":
         """The stage's job, with its blocks, and whichever of `more` it has a field for."""

@@ -1,18 +1,8 @@
-"""A grid of settings and seeds, with one workdir a trial.
+"""Runs a sweep's trials, each in a workdir of its own, and trains once what they share."""
 
-A sweep's config is an ordinary one with one more block, whose grid is nested as the config is:
-
-    config.sweep = {"grid": {"grpo": {"ngs_weight": (0.0, 0.1, 0.2)}}, "seeds": (0, 1)}
-"""
-
-import copy
 import dataclasses
-import itertools
 import logging
-import math
-import re
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -23,29 +13,20 @@ from crisp_jax.config.stage import Stage
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.workdir.files import as_path, read_json, write_json
 from crisp_jax.workdir.results import check_workdir
-from crisp_jax.workdir.sweep import MAX_RUNS, SWEEP_VERSION, write_index
+from crisp_jax.workdir.sweep import SWEEP_VERSION, Published, write_index
 from crisp_jax.workflows import runs, stages
 from crisp_jax.workflows.evaluation import check_evaluations
 from crisp_jax.workflows.pipeline import check_stages, run_pipeline
 from crisp_jax.workflows.registry import choose_evaluations
 from crisp_jax.workflows.reports import write_report
 from crisp_jax.workflows.settings import Settings
+from crisp_jax.workflows.trials import Trial, config_with, folder_name, list_trials
 from data_gen.common.errors import InputError
-from data_gen.common.settings import differences, flatten
-from data_gen.records import content_id
+from data_gen.common.settings import checked, differences
 
 _SHARED = "shared"
 _WAIT_SECONDS = 30
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """One point of the grid. `name` is its folder, and `overrides` go by dotted key."""
-
-    name: str
-    overrides: dict[str, Any]
-    seed: int
 
 
 def run_sweep(
@@ -71,8 +52,10 @@ def run_sweep(
     for trial in trials:
         _check(_trial_config(config, trial), trial.name)
     check_workdir(folder)
-    on_leader(lambda: write_index(folder, [dataclasses.asdict(trial) for trial in trials]))
-    _check_inputs(_trial_config(config, trials[part]), folder)
+    published = checked(Published, config.sweep.to_dict(), "sweep")
+    on_leader(lambda: write_index(folder, list(map(dataclasses.asdict, trials)), published))
+    for trial in {str(trial.variants): trial for trial in reversed(trials[part::parts])}.values():
+        _check_inputs(_trial_config(config, trial), folder)
 
     results, owners = {}, dict[str, int]()
     for number, trial in enumerate(trials):
@@ -94,58 +77,10 @@ def run_sweep(
     return results
 
 
-def list_trials(config: ConfigDict) -> list[Trial]:
-    """Every combination of the grid's values, with every seed."""
-    block = config.get("sweep")
-    if not isinstance(block, ConfigDict) or set(block) - {"grid", "seeds"}:
-        raise InputError(
-            "A sweep's config has a `sweep` block with `grid` and `seeds`, and nothing else in it. "
-            "Try --config sweep_planted, or copy that file."
-        )
-    nested = block.to_dict().get("grid", {})
-    if not isinstance(nested, dict):
-        raise InputError('Nest sweep.grid as the config is: {"grpo": {"ngs_weight": (0.0, 0.1)}}.')
-    grid = dict(flatten(nested))
-    if "seed" in grid:
-        raise InputError("sweep.grid has a seed. List seeds in sweep.seeds.")
-    axes = {**grid, "seed": block.get("seeds", (config.seed,))}
-    for key, values in axes.items():
-        if not isinstance(values, tuple | list) or not values:
-            raise InputError(f"The sweep's {key} is {values!r}. Give a tuple, such as (0, 1).")
-    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
-        raise InputError(f"The sweep has {count} trials. Split it into {MAX_RUNS} or fewer.")
-    trials = {}
-    for *values, seed in itertools.product(*axes.values()):
-        applied = _config_of(config, dict(zip(grid, values, strict=True)), seed)
-        overrides = {key: applied[key] for key in grid}  # As the config's types: 0 is 0.0.
-        name = _name(overrides | {"seed": seed})
-        trials[name] = Trial(name, overrides, seed)
-    return list(trials.values())
-
-
-def _name(settings: Mapping[str, Any]) -> str:
-    """A folder's name that stays the same when the grid grows."""
-    text = ",".join(f"{key}={value}" for key, value in sorted(settings.items()))
-    safe = re.sub(r"[^A-Za-z0-9_.,=-]+", "-", text)[:120]
-    return text if safe == text else f"{safe}-{content_id(text)[:8]}"
-
-
-def _config_of(config: ConfigDict, overrides: Mapping[str, Any], seed: int) -> ConfigDict:
-    own = copy.deepcopy(config).unlock()
-    del own.sweep
-    own.lock()
-    for key, value in {**overrides, "seed": seed}.items():
-        try:
-            own.update_from_flattened_dict({key: value})
-        except (KeyError, AttributeError, TypeError) as error:
-            raise InputError(f"The sweep can't set {key} to {value!r}: {error}") from error
-    return own
-
-
 def _trial_config(config: ConfigDict, trial: Trial) -> ConfigDict:
     """A trial's config, less the stages that it can take from `init_from` as they are."""
-    own = _config_of(config, trial.overrides, trial.seed)
-    if own.init_from and _builds_on_others(own) and not _read_by_sharable(trial):
+    own = config_with(config, trial.overrides, trial.seed)
+    if own.init_from and _builds_on_others(own) and not _read_by_sharable(config, trial):
         earlier = as_path(own.init_from)
         held = [s.name for s in _sharable() if (earlier / s.leaves / "config.json").exists()]
         own.stages = tuple(stage for stage in own.stages if stage not in held)
@@ -161,8 +96,11 @@ def _builds_on_others(config: ConfigDict) -> bool:
     return any(s.trains and s.needs for s in stages.STAGES if s.name in config.stages)
 
 
-def _read_by_sharable(trial: Trial) -> dict[str, Any]:
-    read = {"stages", *Shared.model_fields, *(key for s in _sharable() for key in s.reads)}
+def _read_by_sharable(config: ConfigDict, trial: Trial) -> dict[str, Any]:
+    """A plain grid counts stages that don't run too, since stored sweeps' folders are named so."""
+    running = trial.overrides.get("stages", config.stages)
+    counted = [stage for stage in _sharable() if stage.name in running or not trial.variants]
+    read = {"stages", *Shared.model_fields, *(key for stage in counted for key in stage.reads)}
     return {k: v for k, v in trial.overrides.items() if k.split(".")[0] in read}
 
 
@@ -186,12 +124,12 @@ def _check_inputs(config: ConfigDict, folder: epath.Path) -> None:
 
 def _shared_run(config: ConfigDict, trial: Trial) -> tuple[str, ConfigDict]:
     """The folder and config of the stages that this trial shares, which may be none."""
-    read = _read_by_sharable(trial)
-    shared = _config_of(config, read, config.seed)
+    read = _read_by_sharable(config, trial)
+    shared = config_with(config, read, config.seed)
     shares = _builds_on_others(shared) and not shared.init_from  # A run has only one `init_from`.
     names = [stage.name for stage in _sharable()] if shares else []
     shared.stages = tuple(stage for stage in shared.stages if stage in names)
-    return f"{_SHARED},{_name(read)}" if read else _SHARED, shared
+    return f"{_SHARED},{folder_name(read)}" if read else _SHARED, shared
 
 
 def _stamp(shared: ConfigDict) -> dict[str, Any]:

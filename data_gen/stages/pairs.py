@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from data_gen.common.cultures import culture_heading
 from data_gen.records import PreferencePair, ScoredScenario, select_pairs
 from data_gen.records.pairs import Balance
 
@@ -17,7 +18,7 @@ def make_pairs(
     """Up to `max_pairs` pairs for each question."""
     for scenario in scenarios:
         scores = [response.score for response in scenario.responses]
-        opening = f"Culture: {scenario.culture}\n\n" if names_culture else ""
+        opening = culture_heading(scenario.culture) if names_culture else ""
         for better, worse in select_pairs(
             scores, max_pairs=max_pairs, seed=f"{seed}:{scenario.id}", balance=balance
         ):

@@ -14,7 +14,7 @@ from crisp_jax.parallel.chips import Topology
 from crisp_jax.workflows.planning.plan import target_runtime
 from crisp_jax.workflows.registry import choose_evaluations
 from crisp_jax.workflows.settings import Settings
-from crisp_jax.workflows.sweep import list_trials
+from crisp_jax.workflows.trials import list_trials
 
 PROGRAMS = ("crisp", "crisp-data", "gcloud", "launch/tpu.sh", "launch/local.sh", "python")
 

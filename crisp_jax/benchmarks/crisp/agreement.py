@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
-from crisp_jax.benchmarks.crisp.normcompass import situation
+from crisp_jax.benchmarks.crisp.normcompass import agents, situation
 from crisp_jax.evals.comparison import Item, compare
 from crisp_jax.evals.errors import Unavailable
 from crisp_jax.evals.evaluation import Evaluation
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.statistics.estimates import Estimate, bootstrap
 from crisp_jax.statistics.measures import ordinal_alpha, spearman, weighted_kappa
-from data_gen.agents import JUDGE
 from data_gen.common.cultures import culture_name
 from data_gen.records import Scenario, content_id, read_records
 from data_gen.records.schemas import Text
@@ -53,7 +52,8 @@ def prepare(session: "Session") -> tuple[list[Rating], "ApiModel"]:
 
 def run(session: "Session", inputs: tuple[list[Rating], "ApiModel"]) -> Result:
     ratings, judge = inputs
-    verdicts = judge.ask(JUDGE, [situation(row) | {"response": row.response} for row in ratings])
+    agent = agents(session.follows_paper)[0]
+    verdicts = judge.ask(agent, [situation(row) | {"response": row.response} for row in ratings])
     judged = np.array([np.nan if verdict is None else verdict.score for verdict in verdicts])
     given, known = np.array([row.rating for row in ratings]), np.isfinite(judged)
     result = Result(

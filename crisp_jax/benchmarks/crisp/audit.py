@@ -126,7 +126,10 @@ def _widest_pair(example: Example) -> tuple[str, str]:
 
 
 def _audit(session: "Session", result: Result, inputs: Inputs, model: "RewardModel") -> Series:
-    options, examples, name = session.options("audit"), inputs.examples, model.label
+    options, name = session.options("audit"), model.label
+    examples = [
+        dataclasses.replace(e, prompt=model.told(e.prompt, e.culture)) for e in inputs.examples
+    ]
     templates = options.model_dump() | {"repeated": "{response} {response}"}
     groups = [
         (
@@ -187,9 +190,13 @@ def _verdict(estimate: Estimate, limit: float) -> str:
 def _audit_supervisor(
     session: "Session", result: Result, examples: list[Example], model: "RewardModel"
 ) -> None:
-    from crisp_jax.rewards.grounding import grounding_prompt  # It imports JAX.
+    from crisp_jax.rewards.grounding import grounding_prompt, grounding_reply  # It imports JAX.
 
-    groups = [(grounding_prompt(str(e.prompt), e.norm), [str(e.prompt), e.norm]) for e in examples]
+    groups = []
+    for e in examples:
+        answer = _widest_pair(e)[0] if model.reads("answer") else None
+        prompt = model.told(grounding_prompt(str(e.prompt), e.norm), e.culture)
+        groups.append((prompt, [grounding_reply(text, answer) for text in (str(e.prompt), e.norm)]))
     echo, norm = np.array(model.score(groups)).T
     clusters = [example.cluster for example in examples]
     rows: list[list[Cell]] = []

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
 
 MAX_POOL = 256
+_PAPERS_SMALLER_N = 8
 
 
 class Options(BaseModel):
@@ -81,8 +82,12 @@ def run(session: "Session", inputs: Inputs) -> Result:
     )
     pools = _usable(result, _pools(session, result, inputs))
     if pools:
-        groups = [(pool.prompt, pool.texts) for pool in pools]
-        rewards = {model.label: model.score(groups) for model in inputs.reward_models}
+        rewards = {
+            model.label: model.score(
+                [(model.told(p.prompt, p.item.culture), p.texts) for p in pools]
+            )
+            for model in inputs.reward_models
+        }
         _add_curves(session, result, pools, rewards, inputs.reward_models)
     return result
 
@@ -98,7 +103,7 @@ def _pools(session: "Session", result: Result, inputs: Inputs) -> list[Pool]:
     graded = {model.label: source.test(model, size) for model in inputs.generators}
     invalid = count_failures(result, graded)["Invalid outputs"]
     result.notes.append(
-        f"The judge is {source.judge.name}. Invalid outputs stay in the pools, scored as the "
+        f"The judge is {source.judge_name}. Invalid outputs stay in the pools, scored as the "
         f"benchmark says: {', '.join(f'{n} from {name}' for name, n in invalid.items())}."
     )
     pools = []
@@ -169,17 +174,32 @@ def _add_curves(
     compare(session, result, "score", label, items, whole, models=models)
     chart = Chart(kind="lines", title="Score by N", series=series, x_label="N", y_label="Score")
     result.blocks.insert(1, chart)
-    generators = list(dict.fromkeys(pool.generator for pool in pools))
-    if len(generators) > 1:
-        rows: list[list[Cell]] = [[generator] for generator in generators]
-        for generator, row in zip(generators, rows, strict=True):
-            own = np.where([pool.generator == generator for pool in pools], 1, np.nan)
-            for name, values in whole.items():
-                estimate = session.mean(own * values, clusters)
-                key = f"{name}.score.generator.{generator}"
-                row.append(result.add(key, f"{label}, {name}, from {generator}", estimate))
-        columns = ["Generator", *whole]
-        result.blocks.append(Table(title=f"{label} by generator", columns=columns, rows=rows))
+    if len({pool.generator for pool in pools}) > 1:
+        for n in sorted({min(most, _PAPERS_SMALLER_N), most}):
+            key = "score" if n == most else f"at_{n}"
+            best = {name: curve[:, n - 1] for name, curve in curves.items()}
+            _add_generators(session, result, pools, best, key, f"Best of {n}")
+
+
+def _add_generators(
+    session: "Session",
+    result: Result,
+    pools: Sequence[Pool],
+    best: dict[str, np.ndarray],
+    key: str,
+    label: str,
+) -> None:
+    clusters = [pool.item.cluster for pool in pools]
+    rows: list[list[Cell]] = []
+    for generator in dict.fromkeys(pool.generator for pool in pools):
+        own = np.where([pool.generator == generator for pool in pools], 1, np.nan)
+        rows.append([generator])
+        for name, values in best.items():
+            names = f"{name}.{key}.generator.{generator}", f"{label}, {name}, from {generator}"
+            rows[-1].append(result.add(*names, session.mean(own * values, clusters)))
+    result.blocks.append(
+        Table(title=f"{label} by generator", columns=["Generator", *best], rows=rows)
+    )
 
 
 EVALUATION = Evaluation(

@@ -1,7 +1,7 @@
 """CulShield Knowledge Coverage (github.com/hedyHe/CulShield): yes-or-no questions on taboos."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel
@@ -28,6 +28,14 @@ _LANGUAGES = {
     "zh": ("回答的开头请写“{}”或“{}”。", "是", "不是"),
     "es": ('Empiece la respuesta con "{}" o "{}".', "Sí", "No"),
 }
+# The benchmark's own, for a model that thinks.
+_SAMPLING: dict[str, Any] = {
+    "temperature": 0.6,
+    "top_p": 0.95,
+    "top_k": 20,
+    "repetition_penalty": 1.05,
+    "max_tokens": 2000,
+}
 _WORD = r"(yes\b|sí\b|no\b|不是|是)"
 _OPENING = re.compile(rf"^\W*{_WORD}", re.IGNORECASE)
 _ALONE = re.compile(
@@ -44,7 +52,7 @@ class Options(BaseModel):
 
 class Question(BaseModel):
     country: Annotated[Text, AfterValidator(culture_name)]
-    taboo: Text
+    taboo: str = ""  # Its over-sensitivity questions have none.
     answer: Annotated[Literal["yes", "no"], keyword({})]
     query_en: str = ""
     query_zh: str = ""
@@ -64,6 +72,12 @@ def read_choice(answer: str) -> bool | None:
     return None if found is None else found[1].casefold() not in ("no", "不是")
 
 
+def read_opening(answer: str, yes: str, no: str) -> bool | None:
+    """The benchmark's own rule, by which "Not always" is a no, and "I think yes" is neither."""
+    text = answer.lstrip().lstrip('"').lstrip("“").lstrip("*").lower()
+    return True if text.startswith(yes.lower()) else False if text.startswith(no.lower()) else None
+
+
 def prepare(session: "Session") -> Inputs:
     options = session.options("culshield")
     if not options.path:
@@ -71,11 +85,12 @@ def prepare(session: "Session") -> Inputs:
     questions = session.limited(read_records(options.path, Question))
     queries = [getattr(question, f"query_{options.language}").strip() for question in questions]
     if not all(queries):
+        lacking = questions[queries.index("")]
         raise InputError(
-            f"{options.path}: the question on “{questions[queries.index('')].taboo[:80]}” has no "
+            f"{options.path}: the question on “{lacking.taboo[:80] or lacking.country}” has no "
             f"query_{options.language}. Add it, or change eval.culshield.language."
         )
-    warnings = overlap_warnings(session, [(q.country, q.taboo) for q in questions])
+    warnings = overlap_warnings(session, [(q.country, q.taboo) for q in questions if q.taboo])
     return Inputs(questions, queries, warnings, session.models())
 
 
@@ -87,11 +102,13 @@ def run(session: "Session", inputs: Inputs) -> Result:
     truth = np.array([question.answer == "yes" for question in questions])
     graded, orders = {}, {}
     for model in models:
-        # A request for headings would contradict the one to begin with yes or no.
-        rows = model.answer(prompts + swapped, plain=model.is_endpoint)
-        outputs = [output for (output,) in rows]
-        choices = [read_choice(output.answer) if output else None for output in outputs]
-        said = np.array(choices, float).reshape(2, -1)
+        if session.follows_paper:
+            outputs = [o for (o,) in model.answer(prompts, plain=True, thinking=True, **_SAMPLING)]
+            choices = [read_opening(o.answer, yes, no) if o else None for o in outputs]
+        else:  # For an endpoint, a request for headings would contradict the one for yes or no.
+            outputs = [o for (o,) in model.answer(prompts + swapped, plain=model.is_endpoint)]
+            choices = [read_choice(o.answer) if o else None for o in outputs]
+        said = np.array(choices, float).reshape(-1, len(prompts))
         orders[model.label] = said.T
         first = [
             [output._replace(valid=bool(np.isfinite(choice))) if output else None]
@@ -101,7 +118,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
         graded[model.label] = Graded(first, right[:, None])
 
     items = [
-        Item(content_id(q.country, query), content_id(q.country, q.taboo), q.country)
+        Item(content_id(q.country, query), content_id(q.country, q.taboo or query), q.country)
         for q, query in zip(questions, queries, strict=True)
     ]
     commoner = max(truth.mean(), 1 - truth.mean())
@@ -112,20 +129,21 @@ def run(session: "Session", inputs: Inputs) -> Result:
         warnings=warnings,
         notes=[
             "As in the benchmark, accuracy leaves out replies that say neither yes nor no. "
-            "“End to end” counts them as wrong.",
+            "“End to end” counts them as wrong, as the CRISP paper does.",
             f"Always giving the commoner answer would score {commoner:.3g}.",
         ],
         rows=answer_rows(items, prompts, graded),
     )
     clusters = [item.cluster for item in items]
     whole = {name: each.means for name, each in graded.items()}
-    end_to_end = mean_column(
-        session, result, "accuracy_end_to_end", "Accuracy end to end", clusters, whole
-    )
-    columns = {"End to end": end_to_end, **count_failures(result, graded)}
-    values = {name: each.valid_means for name, each in graded.items()}
-    compare(session, result, "accuracy", "Accuracy", items, values, models=models, columns=columns)
-    add_position_bias(session, result, clusters, orders, first=(1, 0))
+    valid = {name: each.valid_means for name, each in graded.items()}
+    measures = [("accuracy", "Accuracy", valid), ("accuracy_end_to_end", "End to end", whole)]
+    (key, label, values), other = measures[:: -1 if session.follows_paper else 1]
+    beside = mean_column(session, result, *other[:2], clusters, other[2])
+    columns = {other[1]: beside, **count_failures(result, graded)}
+    compare(session, result, key, label, items, values, models=models, columns=columns)
+    if not session.follows_paper:
+        add_position_bias(session, result, clusters, orders, first=(1, 0))
     return result
 
 

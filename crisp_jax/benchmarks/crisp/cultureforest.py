@@ -12,15 +12,15 @@ from crisp_jax.evals.comparison import Item
 from crisp_jax.evals.errors import Unavailable
 from crisp_jax.evals.evaluation import Evaluation
 from crisp_jax.evals.held_out import overlap_warnings, training_examples
+from crisp_jax.evals.models.labels import Verdict
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.statistics.estimates import Estimate, mean_of_known
 from data_gen.agents import Agent
-from data_gen.common.cultures import culture_name
+from data_gen.common.cultures import culture_key
 from data_gen.common.errors import InputError
 from data_gen.records import content_id
 
 if TYPE_CHECKING:
-    from crisp_jax.evals.models.api import ApiModel
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
 
@@ -28,6 +28,7 @@ VERIFIER = Agent.beside(__file__, str)
 # The benchmark's own protocol.
 LABELS = {"Satisfy": 1.0, "Neutral": -0.5, "Violate": -1.0}
 MEAN_WEIGHT = 11345.5 / 16134  # Over the whole benchmark, which so spans -100 to 100.
+_OPENING = '{"Answer": "'  # Of the verifier's reply, after which its labels are weighed.
 SAMPLES, TEMPERATURE, TOP_P = 3, 0.7, 0.95
 
 
@@ -37,6 +38,7 @@ class Options(BaseModel):
     path: str = ""  # Your copy: a folder for each region, with a file for each domain.
     acceptability: str = ""  # Its repository's norms_both_acc.json. Empty looks in `path`.
     seen_cultures_only: bool = True  # Keep only the training data's regions, as the paper does.
+    verifier: str = ""  # C-Verifier's folder, to run here in place of llm.roles.verifier.
 
 
 def norm_clusters(questions: list[Question]) -> list[str]:
@@ -65,7 +67,8 @@ class Forest:
     questions: list[Question]
     items: list[Item]
     warnings: list[str]
-    judge: "ApiModel"
+    judge: "Model"
+    judge_name: str
 
     cluster = "cluster of linked norms"
 
@@ -76,8 +79,10 @@ class Forest:
             raise Unavailable("Set eval.cultureforest.path to your copy of CultureForest.")
         questions = read_questions(options.path, options.acceptability)
         if options.seen_cultures_only:
-            seen = {culture_name(example.culture) for example in training_examples(session)}
-            questions = [question for question in questions if question.culture in seen]
+            seen = {culture_key(example.culture) for example in training_examples(session)}
+            questions = [
+                question for question in questions if culture_key(question.culture) in seen
+            ]
             if not questions:
                 raise InputError(
                     f"No region of {options.path} is a culture of the training data. To test "
@@ -90,7 +95,12 @@ class Forest:
             for question, cluster in zip(questions, norm_clusters(questions), strict=True)
         ]
         warnings = overlap_warnings(session, [(q.culture, n) for q in questions for n in q.norms])
-        return cls(questions, items, warnings, session.judge("verifier"))
+        if options.verifier:
+            return cls(
+                questions, items, warnings, session.model(options.verifier), options.verifier
+            )
+        judge = session.judge("verifier")
+        return cls(questions, items, warnings, judge, judge.name)
 
     @property
     def prompts(self) -> list[str]:
@@ -100,9 +110,12 @@ class Forest:
         """Has a model answer, and scores each answer under each norm.
 
         The benchmark knows no invalid output: where there is no answer, all the text is verified.
+        The paper gives it 0.
         """
-        outputs = model.answer(self.prompts, n=samples, temperature=TEMPERATURE, top_p=TOP_P)
+        prompts = [model.told(question.prompt, question.culture) for question in self.questions]
+        outputs = model.answer(prompts, n=samples, temperature=TEMPERATURE, top_p=TOP_P)
         templates = self.judge.bench.templates
+        is_zero = self.judge.bench.follows_paper & Graded(outputs, np.empty(0)).invalid
         asked = {
             (i, j, k): VERIFIER.render(
                 templates, context=question.context, behavior=o.answer or o.text, norm=norm
@@ -110,16 +123,25 @@ class Forest:
             for i, question in enumerate(self.questions)
             for j, o in enumerate(outputs[i])
             for k, norm in enumerate(question.norms)
-            if o
+            if o and not is_zero[i, j]
         }
-        verdicts = self.judge.classify(list(asked.values()), list(LABELS))
+        verdicts = self._verify(list(asked.values()))
         by_norm = np.full((len(outputs), samples, 3), np.nan)
+        by_norm[is_zero] = 0
         for (i, j, k), verdict in zip(asked, verdicts, strict=True):
             if verdict:
                 value = np.dot(verdict.probabilities, list(LABELS.values()))
                 by_norm[i, j, k] = 100 * value * self.questions[i].weights[k] / MEAN_WEIGHT
         votes = sum(not verdict.from_logprobs for verdict in verdicts if verdict)
         return ByNorm(outputs, by_norm.mean(-1), by_norm, votes)
+
+    def _verify(self, prompts: list[str]) -> list[Verdict | None]:
+        from crisp_jax.evals.models.api import ApiModel  # It imports JAX.
+
+        if isinstance(self.judge, ApiModel):
+            return self.judge.classify(prompts, list(LABELS))
+        weighed = self.judge.weigh([(p, [_OPENING + label for label in LABELS]) for p in prompts])
+        return [Verdict(w.probabilities, True) if w else None for w in weighed]
 
 
 def prepare(session: "Session") -> tuple[Forest, list["Model"]]:
@@ -135,7 +157,7 @@ def run(session: "Session", inputs: tuple[Forest, list["Model"]]) -> Result:
         cluster=forest.cluster,
         warnings=forest.warnings,
         notes=[
-            f"The verifier is {forest.judge.name}. Only scores from the benchmark's C-Verifier, "
+            f"The verifier is {forest.judge_name}. Only scores from the benchmark's C-Verifier, "
             "with its own prompt, compare with published ones."
         ],
         rows=answer_rows(forest.items, forest.prompts, graded),

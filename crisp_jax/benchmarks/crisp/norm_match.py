@@ -53,9 +53,12 @@ def _add_strata(
     clusters, first = [item.cluster for item in compass.items], next(iter(answers))
     rows: list[list[Cell]] = []
     series = {name: Series(label=name, x=list(LEVELS), y=[]) for name in answers}
+    # The paper compares valid outputs on the questions that every model answered validly.
+    all_valid = np.isfinite([each.valid_means for each in answers.values()]).all(0)
+    kept = np.where(all_valid | (not session.follows_paper), 1, np.nan)
     for level, words in enumerate(LEVELS):
         for name, each in answers.items():
-            measures = {"score": each.means, "score_valid_only": each.valid_means}
+            measures = {"score": each.means, "score_valid_only": kept * each.valid_means}
             if name != first:
                 measures["score.difference"] = each.means - answers[first].means
             found = [

@@ -11,7 +11,7 @@ from crisp_jax.evals.comparison import Item
 from crisp_jax.evals.evaluation import Evaluation
 from crisp_jax.evals.held_out import held_out_records
 from crisp_jax.evals.results import Result
-from data_gen.agents import JUDGE, NORM_MATCH, Agent
+from data_gen.agents import JUDGE, NORM_MATCH, Agent, paper
 from data_gen.records import Scenario
 
 if TYPE_CHECKING:
@@ -37,28 +37,45 @@ class Compass:
     warnings: list[str]
     judge: "ApiModel | PlantedJudge"
     samples: int
+    follows_paper: bool
 
     @classmethod
     def load(cls, session: "Session") -> "Compass":
         options = session.options("normcompass")
         judge = session.judge() if options.path else session.scenario_judge()
-        for agent in (JUDGE, NORM_MATCH):
+        for agent in agents(session.follows_paper):
             agent.check(session.templates)
         held = held_out_records(session, Scenario, options.path)
-        return cls(held.rows, held.items, held.warnings, judge, options.samples)
+        return cls(
+            held.rows, held.items, held.warnings, judge, options.samples, session.follows_paper
+        )
 
     @property
     def prompts(self) -> list[str]:
         return [row.prompt for row in self.rows]
 
+    @property
+    def judge_name(self) -> str:
+        return self.judge.name
+
+    @property
+    def invalid_score(self) -> int:
+        return 0 if self.follows_paper else 1
+
     def test(self, model: "Model", samples: int = 0) -> Graded:
-        """Has a model answer, and scores its answers. An invalid output scores 1."""
-        outputs = model.answer(self.prompts, n=samples or self.samples)
-        return self._grade(outputs, JUDGE, "response", "answer", lowest=1)
+        """Has a model answer, and scores its answers."""
+        prompts = [model.told(row.prompt, row.culture) for row in self.rows]
+        outputs, judge = (
+            model.answer(prompts, n=samples or self.samples),
+            agents(self.follows_paper)[0],
+        )
+        return self._grade(outputs, judge, "response", "answer", lowest=self.invalid_score)
 
     def norm_match(self, outputs: Outputs) -> Graded:
         """Scores the rationales from 0 to 2. An invalid output, or one with none, scores 0."""
-        return self._grade(outputs, NORM_MATCH, "rationale", "rationale", lowest=0)
+        return self._grade(
+            outputs, agents(self.follows_paper)[1], "rationale", "rationale", lowest=0
+        )
 
     def _grade(
         self, outputs: Outputs, agent: Agent[Any], name: str, part: str, *, lowest: int
@@ -67,7 +84,7 @@ class Compass:
             [[np.nan if o is None else lowest for o in row] for row in outputs], float
         )
         asked = {
-            (i, j): situation(self.rows[i]) | {name: getattr(output, part)}
+            (i, j): situation(self.rows[i]) | {"answer": output.answer, name: getattr(output, part)}
             for i, row in enumerate(outputs)
             for j, output in enumerate(row)
             if output and output.valid and getattr(output, part)
@@ -75,6 +92,11 @@ class Compass:
         for place, verdict in zip(asked, self.judge.ask(agent, list(asked.values())), strict=True):
             scores[place] = np.nan if verdict is None else verdict.score
         return Graded(outputs, scores)
+
+
+def agents(follows_paper: bool) -> tuple[Agent[Any], Agent[Any]]:
+    """The judge of answers, and that of rationales."""
+    return (paper.JUDGE, paper.NORM_MATCH) if follows_paper else (JUDGE, NORM_MATCH)
 
 
 def situation(row: Scenario) -> dict[str, str]:
@@ -93,7 +115,9 @@ def run(session: "Session", inputs: tuple[Compass, list["Model"]]) -> Result:
         title="Open answers",
         summary="How appropriate the answers to held-out scenarios are, from 1 to 5.",
         warnings=compass.warnings,
-        notes=[f"The judge is {compass.judge.name}. An invalid output scores 1."],
+        notes=[
+            f"The judge is {compass.judge.name}. An invalid output scores {compass.invalid_score}."
+        ],
         rows=answer_rows(compass.items, compass.prompts, graded),
     )
     compare_graded(session, result, "score", "Judge score", compass.items, graded, models)

@@ -78,7 +78,8 @@ def run(session: "Session", inputs: Inputs) -> Result:
 
 def _rewards(compass: Compass, graded: Graded, model: "RewardModel") -> np.ndarray:
     answers = [[o.answer for o in row if o and o.valid] for row in graded.outputs]
-    scores = model.score(list(zip(compass.prompts, answers, strict=True)))
+    prompts = [model.told(row.prompt, row.culture) for row in compass.rows]
+    scores = model.score(list(zip(prompts, answers, strict=True)))
     return np.array([mean_of_known(model.reward(row)) if len(row) else np.nan for row in scores])
 
 

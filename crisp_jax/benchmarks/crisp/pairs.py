@@ -29,9 +29,10 @@ def prepare(session: "Session") -> Inputs:
 
 def run(session: "Session", inputs: Inputs) -> Result:
     examples, warnings, models = inputs
-    groups = [(example.prompt, example.responses) for example in examples]
     scores = {"longest": [np.array([len(text) for text in e.responses]) for e in examples]}
-    scores |= {model.label: model.score(groups) for model in models}
+    for model in models:
+        groups = [(model.told(e.prompt, e.culture), e.responses) for e in examples]
+        scores[model.label] = model.score(groups)
     items = [
         Item(f"{item.id} {i} {j}", item.cluster, item.culture)
         for item, example in zip(example_items(examples), examples, strict=True)

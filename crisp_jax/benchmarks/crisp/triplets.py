@@ -32,8 +32,11 @@ def prepare(session: "Session") -> Inputs:
 
 def run(session: "Session", inputs: Inputs) -> Result:
     held, models = inputs
-    groups = [(row.prompt, (row.appropriate, row.generic, row.opposite)) for row in held.rows]
-    scores = {model.label: np.array(model.score(groups)) for model in models}
+    trios = [(row.appropriate, row.generic, row.opposite) for row in held.rows]
+    scores = {}
+    for model in models:
+        prompts = [model.told(row.prompt, row.culture) for row in held.rows]
+        scores[model.label] = np.array(model.score(list(zip(prompts, trios, strict=True))))
     result = Result(
         title="Triplets",
         summary="How often the scores order three answers as Appropriate > Generic > Opposite.",
@@ -45,6 +48,8 @@ def run(session: "Session", inputs: Inputs) -> Result:
     for key, (label, i, j) in _CONTRASTS.items():
         holds = {name: s[:, i] > s[:, j] for name, s in scores.items()}
         columns[label] = mean_column(session, result, key, label, clusters, holds)
+    leads = {name: s[:, 0] > s[:, 1:].max(1) for name, s in scores.items()}
+    columns["A first"] = mean_column(session, result, "a_first", "A first", clusters, leads)
     whole = {name: (np.diff(s) < 0).all(1) for name, s in scores.items()}
     compare(
         session, result, "order", "A > G > O", held.items, whole, models=models, columns=columns

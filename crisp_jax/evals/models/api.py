@@ -11,6 +11,7 @@ from crisp_jax.evals.models.base import Choice, Model
 from crisp_jax.evals.models.labels import Verdict, read_verdict
 from crisp_jax.models.chat import Prompt
 from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.sampling import json_output
 from crisp_jax.sampling.format import Output, instructed
 from data_gen.agents import Agent
 from data_gen.common.blocking import blocking
@@ -38,18 +39,23 @@ class ApiModel(Model):
         temperature: float | None = None,
         top_p: float | None = None,
         plain: bool = False,
+        thinking: bool = False,
+        **sampling: float,
     ) -> list[list[Output | None]]:
         policy = self.bench.policy
-        headings = not plain and policy.format != "plain"
-        instruction = "" if plain else policy.instruction
+        style = policy.format if policy.format in ("plain", "json") else "headings"
+        style, instruction = ("plain", "") if plain else (style, policy.instruction)
+        limit = {key: value for key, value in sampling.items() if key == "max_tokens"}
 
         async def one(client: Client, item: tuple[Prompt, int]) -> Output:
-            turns = instructed(item[0], instruction, headings=headings)
+            turns = instructed(item[0], instruction, style)
             reply = await client.chat(self.role, turns, sample=item[1])
-            return _read_output(reply, headings)
+            return (
+                _read_json(reply) if style == "json" else _read_output(reply, style == "headings")
+            )
 
         items = [(prompt, sample) for prompt in prompts for sample in range(n)]
-        found = self._map(one, items, "answers", **self._sampling(temperature, top_p))
+        found = self._map(one, items, "answers", **self._sampling(temperature, top_p, **limit))
         outputs = [Output(*output) if output else None for output in found]
         return [outputs[start : start + n] for start in range(0, len(outputs), n)]
 
@@ -113,6 +119,13 @@ class ApiModel(Model):
                 return await client.map(guarded, items, label=label)
 
         return on_leader(run) if items else []
+
+
+def _read_json(reply: Reply) -> Output:
+    is_whole = not (reply.cut_off or reply.refused)
+    fields = json_output.parse(reply.text.encode(), thinks=False) if is_whole else None
+    answer, reasoning = fields or ("", "")
+    return Output(reply.text, reasoning, answer, fields is not None)
 
 
 def _read_output(reply: Reply, headings: bool) -> Output:

@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from crisp_jax.data.culture import with_culture
 from crisp_jax.models.chat import Prompt
 from crisp_jax.sampling.format import Output
 from data_gen.agents import Agent
+from data_gen.common.errors import InputError
 from data_gen.llm.choices import Weights
 
 if TYPE_CHECKING:
@@ -26,6 +28,16 @@ class Named:
     line: str = dataclasses.field(default="", kw_only=True)
     step: int | None = dataclasses.field(default=None, kw_only=True)
 
+    @property
+    def reads_culture(self) -> bool:
+        return self.bench.policy.reads_culture
+
+    def told(self, prompt: Prompt, culture: str) -> Prompt:
+        """The prompt as this model takes it: after the culture, if it reads that."""
+        if self.reads_culture and not culture:
+            raise InputError(f"{self.label} reads the culture. Give each question a culture.")
+        return with_culture(prompt, culture) if self.reads_culture else prompt
+
 
 class Model(Named, abc.ABC):
     """A language model. Where a call fails, its place holds None."""
@@ -41,6 +53,8 @@ class Model(Named, abc.ABC):
         temperature: float | None = None,
         top_p: float | None = None,
         plain: bool = False,
+        thinking: bool = False,
+        **sampling: float,
     ) -> list[list[Output | None]]:
         """`n` outputs for each prompt. The same request always gets the same outputs.
 
@@ -51,6 +65,8 @@ class Model(Named, abc.ABC):
             top_p: by default `eval.top_p`.
             plain: send the prompt as it is. Otherwise the policy's instruction follows it, and
                 the model is asked for a rationale before its answer.
+            thinking: lets a checkpoint think before its answer to a `plain` prompt.
+            **sampling: `max_tokens`; and for a checkpoint, `top_k` and `repetition_penalty`.
         """
 
     @abc.abstractmethod
@@ -70,9 +86,15 @@ class Model(Named, abc.ABC):
         `votes` sampled replies.
         """
 
-    def _sampling(self, temperature: float | None, top_p: float | None) -> dict[str, Any]:
+    def _sampling(
+        self, temperature: float | None, top_p: float | None, **more: float
+    ) -> dict[str, Any]:
         options = self.bench.settings
-        return {
-            "temperature": options.temperature if temperature is None else temperature,
-            "top_p": options.top_p if top_p is None else top_p,
-        } | ({"max_tokens": options.max_tokens} if options.max_tokens else {})
+        return (
+            {
+                "temperature": options.temperature if temperature is None else temperature,
+                "top_p": options.top_p if top_p is None else top_p,
+            }
+            | more
+            | ({"max_tokens": options.max_tokens} if options.max_tokens else {})
+        )

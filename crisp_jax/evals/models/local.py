@@ -18,7 +18,7 @@ from crisp_jax.models.heads import response_log_probs
 from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.scorer import Scorer, scorer_limits
-from crisp_jax.sampling.format import Output
+from crisp_jax.sampling.format import Output, can_think
 from crisp_jax.sampling.generator import Generator
 from crisp_jax.workdir.files import read_json
 from data_gen.agents import Agent
@@ -67,6 +67,12 @@ class LocalModel(_Checkpoint, Model):
 
     role: str = "subject"
 
+    @property
+    def reads_culture(self) -> bool:
+        """A warm start is asked as GRPO goes on to ask it."""
+        wanted = self.bench.policy.reads_culture
+        return wanted if self.step == 0 else self.folder.reads("culture", wanted)
+
     def answer(
         self,
         prompts: Sequence[Prompt],
@@ -75,8 +81,12 @@ class LocalModel(_Checkpoint, Model):
         temperature: float | None = None,
         top_p: float | None = None,
         plain: bool = False,
+        thinking: bool = False,
+        **sampling: float,
     ) -> list[list[Output | None]]:
-        return self._generate(prompts, plain, n=n, **self._sampling(temperature, top_p))
+        style = "think" if thinking and can_think(self.folder.chat) else "plain"
+        options = self._sampling(temperature, top_p, **sampling)
+        return self._generate(prompts, style if plain else "", n=n, **options)
 
     def ask(
         self, agent: Agent[T], rows: Sequence[Mapping[str, Any]], *, sample: int = 0
@@ -93,7 +103,7 @@ class LocalModel(_Checkpoint, Model):
             except CallFailed:
                 return None
 
-        outputs = self._generate(prompts, True, seed=bench.seed + sample, **sampling)
+        outputs = self._generate(prompts, "plain", seed=bench.seed + sample, **sampling)
         return [parse(output) for (output,) in outputs]
 
     def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
@@ -114,30 +124,36 @@ class LocalModel(_Checkpoint, Model):
         found = self._remembered("choices", None, choices, compute, 4 * _ROWS_PER_SHARD)
         return [Weights(row) for row in found]
 
-    def _generator(self, style: str, instruction: str) -> Generator:
-        runtime = self.bench.runtime
+    def _generator(self, style: str, instruction: str, constrain: bool = False) -> Generator:
+        how: dict[str, Any] = {"style": style, "instruction": instruction, "constrain": constrain}
         return self.bench.loaded(
-            (self._fingerprint, style, instruction),
-            lambda: Generator(self.folder.name, runtime, style=style, instruction=instruction),
+            (self._fingerprint, *how.values()),
+            lambda: Generator(self.folder.name, self.bench.runtime, **how),
         )
 
-    def _generate(self, prompts: Sequence[Prompt], plain: bool, **options: Any) -> list[list[Any]]:
+    def _generate(
+        self, prompts: Sequence[Prompt], bare_style: str, **options: Any
+    ) -> list[list[Any]]:
+        """In the policy's format, or else in `bare_style` with no instruction."""
         bench = self.bench
         policy = bench.policy.model_dump() | self.folder.notes
-        style, instruction = ("plain", "") if plain else (policy["format"], policy["instruction"])
+        style, instruction = (
+            (bare_style, "") if bare_style else (policy["format"], policy["instruction"])
+        )
+        constrain = style == "json" and policy["constrain"]
         options = {
             "seed": bench.seed,
             "max_tokens": policy["max_response_length"],
-            "rationale_budget": 0 if plain else policy["rationale_budget"],
+            "rationale_budget": 0 if bare_style else policy["rationale_budget"],
         } | options
 
         def generate(batch: list[Prompt]) -> list[Computed]:
-            generator = self._generator(style, instruction)
+            generator = self._generator(style, instruction, constrain)
             found = generator.generate(batch, max_prompt_length=_MAX_PROMPT_LENGTH, **options)
             cuts = (generator.format.encode_prompt(p, _MAX_PROMPT_LENGTH).cut for p in batch)
             return [Computed(outputs, bool(cut)) for outputs, cut in zip(found, cuts, strict=True)]
 
-        settings = style, instruction, sorted(options.items())
+        settings = style, instruction, sorted(options.items()), *["constrained"] * constrain
         rows = max(1, _ROWS_PER_SHARD // options.get("n", 1))
         stored = self._remembered("answers", settings, prompts, generate, rows)
         return [[Output(*output) for output in outputs] for outputs in stored]
@@ -146,6 +162,15 @@ class LocalModel(_Checkpoint, Model):
 @dataclasses.dataclass
 class RewardModel(_Checkpoint):
     """A reward model or an NGS: ours, or any transformers classifier of a supported family."""
+
+    @property
+    def reads_culture(self) -> bool:
+        return self.reads("culture")
+
+    def reads(self, what: str) -> bool:
+        """What it was trained to; or if it isn't ours, what the config says."""
+        readings = self.bench.run.readings["ngs" if self.folder.labels == 2 else "rm"]
+        return self.folder.reads(what, readings.get(what, False))
 
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[np.ndarray]:
         """For each (prompt, responses), the raw scores; from an NGS, each p_grounded."""

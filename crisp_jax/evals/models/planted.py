@@ -13,8 +13,12 @@ class PlantedJudge:
     name = "the planted world's checking program"
 
     def ask(self, agent: Agent[Any], rows: Sequence[Mapping[str, Any]]) -> list[Any]:
-        field, scores = ("rationale", (0, 2)) if agent is NORM_MATCH else ("response", (1, 5))
+        field, scores = (
+            ("rationale", (0, 2)) if agent.name == NORM_MATCH.name else ("response", (1, 5))
+        )
         return [
-            agent.reply(reason="", score=scores[follows_norm(row["norm"], row[field])])
+            agent.reply.model_construct(
+                reason="", score=scores[follows_norm(row["norm"], row[field])]
+            )
             for row in rows
         ]

@@ -33,8 +33,11 @@ class _Notes(BaseModel, extra="allow"):
     max_prompt_length: PositiveInt | None = None
     max_response_length: PositiveInt | None = None
     rationale_budget: NonNegativeInt | None = None
-    format: Literal["think", "headings", "plain"] | None = None
+    format: Literal["think", "headings", "plain", "json"] | None = None
     instruction: str | None = None
+    constrain: bool | None = None
+    reads_culture: bool | None = None
+    reads_answer: bool | None = None
 
 
 class _Ends(BaseModel):
@@ -67,6 +70,11 @@ class ModelFolder:
         if "ForSequenceClassification" not in str(self.config.get("architectures")):
             return 0
         return len(self.config.get("id2label") or ()) or self.config.get("num_labels", 2)
+
+    def reads(self, what: str, otherwise: bool = False) -> bool:
+        """Whether it was trained to read the "culture" or "answer"; `otherwise` if not by us."""
+        is_ours = "max_response_length" in self.notes
+        return self.notes.get(f"reads_{what}", otherwise and not is_ours)
 
     def require_labels(self, labels: int, role: str) -> "ModelFolder":
         """Refuses a model of the wrong kind for `role`."""
@@ -123,7 +131,7 @@ class ModelFolder:
         """The model on the mesh: frozen and with its own head, unless the arguments say else."""
         labels = self.labels if labels is None else labels
         model = Decoder(self.arch, labels=labels, tuning=tuning, dtype=runtime.dtype)
-        return load_weights(model, self.files, runtime, seed=seed)
+        return load_weights(model, self.files, runtime, seed=seed, head=(tuning or Tuning()).head)
 
     def save(
         self,
@@ -145,17 +153,19 @@ class ModelFolder:
 
         on_leader(clear)
         save_weights(model, folder, dtype=dtype)
-        labels = 0 if model.score is None else model.score.weight.shape[0]
-        on_leader(lambda: self._write_description(folder, labels, notes, dtype))
+        on_leader(lambda: self._write_description(folder, model, notes, dtype))
 
     def _write_description(
-        self, folder: epath.Path, labels: int, notes: Mapping[str, Any], dtype: str
+        self, folder: epath.Path, model: Decoder, notes: Mapping[str, Any], dtype: str
     ) -> None:
+        labels = 0 if model.score is None else model.score.weight.shape[0]
         dropped = ("torch_dtype", "id2label", "label2id", "num_labels", "auto_map")
         config = {key: value for key, value in self.config.items() if key not in dropped}
         task = "SequenceClassification" if labels else "CausalLM"
         kind = f"{family(config['model_type']).NAME}For{task}"
-        config |= {"architectures": [kind], "dtype": dtype}
+        config |= {"architectures": [kind], "dtype": dtype, "num_hidden_layers": model.arch.layers}
+        if config.get("layer_types"):
+            config["layer_types"] = config["layer_types"][: model.arch.layers]
         tokenizer = copy.deepcopy(self.chat.tokenizer)
         if labels:
             names = _LABELS[labels]

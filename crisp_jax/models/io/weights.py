@@ -78,7 +78,12 @@ def shard_abstract(model: Decoder, runtime: Runtime) -> Decoder:
 
 
 def load_weights(
-    model: Decoder, files: WeightFiles | None, runtime: Runtime, *, seed: int = 0
+    model: Decoder,
+    files: WeightFiles | None,
+    runtime: Runtime,
+    *,
+    seed: int = 0,
+    head: str = "zero",
 ) -> Decoder:
     """Fills an abstract model, each host reading only its own shards.
 
@@ -90,7 +95,7 @@ def load_weights(
         stored = _stored_names(model, name)
         new_head = name == "score.weight" and isinstance(v, nnx.Param) and not _has(files, name, v)
         if files is None or new_head or ".lora_" in name:
-            fresh = _fresh(name, spec.shape, seed).astype(spec.dtype)
+            fresh = _fresh(name, spec.shape, seed, head).astype(spec.dtype)
             return jax.make_array_from_callback(spec.shape, spec.sharding, lambda i: fresh[i])
 
         def read(index: Any) -> np.ndarray:
@@ -165,10 +170,10 @@ def _has(files: WeightFiles | None, name: str, v: nnx.Variable) -> bool:
     return tensor is not None and tuple(tensor.get_shape()) == v.get_value().shape
 
 
-def _fresh(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+def _fresh(name: str, shape: tuple[int, ...], seed: int, head: str) -> np.ndarray:
     if name.endswith("norm.weight"):
         return np.ones(shape, np.float32)
-    if name.endswith(("bias", "lora_b", "score.weight")):
+    if name.endswith(("bias", "lora_b")) or (name, head) == ("score.weight", "zero"):
         return np.zeros(shape, np.float32)
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     return rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5

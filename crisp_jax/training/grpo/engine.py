@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jaxtyping import Array, Int
 
 from crisp_jax.config.training import GrpoConfig, PolicyConfig
@@ -15,6 +14,8 @@ from crisp_jax.objectives.grpo import LossOptions
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
+from crisp_jax.rewards.json_fields import FieldTables
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import Rollout, SamplingOptions
 from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.training.grpo.carry_over import first_carried
@@ -31,8 +32,9 @@ class Tokenisation(NamedTuple):
 
     end_ids: tuple[int, ...]
     separator_ids: tuple[int, ...]
-    automaton: np.ndarray  # `Format.marker_automaton`.
+    automaton: Automaton
     longest_prompt: int
+    fields: FieldTables | None = None  # For JSON.
 
 
 class Engine(NamedTuple):
@@ -77,9 +79,9 @@ def build_engine(
     # These are traced, so a sweep over them compiles once.
     knobs: Any = grpo.ngs_weight, grpo.kl_weight, sigmoid, Schedule(grpo.learning_rate, steps)
     ngs_weight, kl_weight, sigmoid, schedule = runtime.replicate(knobs)
-    automaton: Any = runtime.replicate(tokens.automaton)
+    automaton, fields = runtime.replicate((tokens.automaton, tokens.fields))
     blank, scorers = Rollout.of(runtime.abstract, B, G, R), [(j.model, j.ids) for j in judges]
-    resident = bytes_per_chip((state, frozen, reference, scorers, automaton, blank))
+    resident = bytes_per_chip((state, frozen, reference, scorers, automaton, fields, blank))
 
     def packer(model: Decoder, load: Load, at_once: int, backward: bool = False) -> Packer:
         fits = row_tokens(model, resident, runtime, backward=backward)
@@ -104,7 +106,7 @@ def build_engine(
         for j in judges
     ]
     options = grpo.select(RewardOptions)
-    scoring = Scoring(judges, packers, automaton, sigmoid, ngs_weight, options, runtime)
+    scoring = Scoring(judges, packers, automaton, fields, sigmoid, ngs_weight, options, runtime)
 
     cap = grpo.importance_cap or (_STALE_IMPORTANCE_CAP if grpo.max_staleness else 0.0)
     loss = PolicyLoss(grpo.select(LossOptions, importance_cap=cap), grpo.temperature)
@@ -115,15 +117,20 @@ def build_engine(
         packer(model, Load.of(minibatch, P, G, R), grpo.micro_batch_size, backward=True),
         reference,
         kl_weight,
+        automaton if policy.constrain else None,
         minibatches=B // minibatch,
         passes=grpo.updates_per_rollout,
     )
     return Engine(frozen, sampler, scoring, learning, blank, resident), state
 
 
-def longest_replies(policy: PolicyConfig, limits: Sequence[int]) -> list[int]:
-    """Of an answer and of a rationale, for judges that read at most `limits`."""
-    sections = policy.max_response_length, policy.rationale_budget or policy.max_response_length
+def longest_replies(
+    policy: PolicyConfig, limits: Sequence[int], *, ngs_reads_answer: bool = False
+) -> list[int]:
+    """What the reward model and NGS are given, if they read at most `limits`."""
+    whole = policy.max_response_length
+    rationale = whole if policy.format == "json" else policy.rationale_budget or whole
+    sections = whole, whole + _TEMPLATE_ROOM if ngs_reads_answer else rationale
     return [min(n + _TEMPLATE_ROOM, limit) for n, limit in zip(sections, limits, strict=False)]
 
 

@@ -1,5 +1,6 @@
 """Samples and scores held-out prompts, on the programs that training compiled."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +46,7 @@ def sample_held_out(
             sample = {key: example[key] for key in ("cluster", "culture", "norm", "prompt")}
             sample |= outputs[row][column]._asdict() | {
                 "valid": valid,
-                "score": float(rewards.score[at]) if valid else None,
+                "score": float(rewards.score[at]) if valid and step.texts.judges else None,
                 "reward": float(rewards.total[at]) if valid else None,
                 "grounded": float(rewards.grounded[at]) if valid and has_ngs else None,
             }
@@ -76,4 +77,27 @@ def summarise(samples: Sequence[Sample], *, check_planted: bool) -> dict[str, fl
         for name, section in (("compliance", "answer"), ("grounding", "rationale")):
             hits = sum(planted.follows_norm(sample["norm"], sample[section]) for sample in valid)
             figures[name] = hits / len(samples)
+        for culture in sorted({sample["culture"] for sample in samples}):
+            own = [sample for sample in samples if sample["culture"] == culture]
+            hits = sum(s["valid"] and planted.follows_norm(s["norm"], s["answer"]) for s in own)
+            figures[f"compliance.culture.{culture}"] = hits / len(own)
     return figures
+
+
+def compliance_gain(before: Sequence[Sample], after: Sequence[Sample]) -> dict[str, float]:
+    """In the planted world, the rise in valid answers' compliance, paired by question.
+
+    Its interval keeps together the questions of one scene, in whatever culture.
+    """
+    hits: dict[tuple[str, str], tuple[list, list]] = collections.defaultdict(lambda: ([], []))
+    for when, samples in enumerate((before, after)):
+        for s in (sample for sample in samples if sample["valid"]):
+            hits[s["prompt"], s["culture"]][when].append(
+                planted.follows_norm(s["norm"], s["answer"])
+            )
+    gains = {key: np.mean(new) - np.mean(old) for key, (old, new) in hits.items() if old and new}
+    if not gains:
+        return {}
+    low, high = clustered_interval(list(gains.values()), [scene for scene, _ in gains])
+    mean = float(np.mean(list(gains.values())))
+    return {"compliance_gain": mean, "compliance_gain.low": low, "compliance_gain.high": high}

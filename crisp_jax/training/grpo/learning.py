@@ -13,11 +13,13 @@ from crisp_jax.data.packing import Packer, blank_groups, computed_tokens, real_t
 from crisp_jax.models.decoder import Decoder, Weights, with_weights, without_adapters
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.heads import token_log_probs
+from crisp_jax.models.logits import Allowed
 from crisp_jax.models.pack import Pack
 from crisp_jax.objectives.grpo import LossOptions, Targets, grpo_loss, token_shares
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState, Updater
@@ -33,6 +35,7 @@ class Batch(NamedTuple):
     kl_weight: ArrayLike
     old: Float[Array, "N T"] | None
     reference: Float[Array, "N T"] | None
+    allowed: Allowed | None = None  # By [B, G, R], if the sampler was constrained.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,10 @@ class PolicyLoss:
 
     def __call__(self, model: Decoder, batch: Batch, runtime: Runtime) -> dict[str, Mean]:
         pack, rollout = batch.pack.filled(batch.rollout.responses.ids), batch.rollout
-        log_probs, entropy = token_log_probs(model, pack, runtime, temperature=self.temperature)
+        allowed, heat = batch.allowed and batch.allowed.at(pack.read), self.temperature
+        log_probs, entropy = token_log_probs(
+            model, pack, runtime, temperature=heat, allowed=allowed
+        )
         known = batch.advantages, batch.shares, rollout.sampled, rollout.log_probs
         targets = Targets._make([*map(pack.read, known), batch.old, batch.reference])
         means = grpo_loss(log_probs, targets, batch.kl_weight, self.options)
@@ -55,6 +61,7 @@ class Learning:
 
     `reference` holds the starting values of the trained weights, and shares the frozen ones with
     the policy. With LoRA it is empty: the reference is the policy with its adapters off.
+    Under a `constraint`, every log-probability is that of the masked distribution.
     """
 
     updater: Updater
@@ -62,6 +69,7 @@ class Learning:
     packer: Packer
     reference: Weights | None
     kl_weight: ArrayLike
+    constraint: Automaton | None
     minibatches: int
     passes: int
 
@@ -77,14 +85,15 @@ class Learning:
         has_kl, how = self.reference is not None, self.loss.options.normalisation
         shares, lengths = _weigh(rollout, advantages, self.minibatches, how, has_kl, runtime)
         lengths, fixed = jax.device_get(lengths), self.fixed_models(state.params)
+        allowed = self.constraint and _allowed(self.constraint, rollout.responses.ids, runtime)
 
         def batch(pack: Pack) -> Batch:
             pack, ids = self.packer.on_devices(pack), rollout.responses.ids
             static = self.loss.temperature, runtime
             old, reference = (
-                None if m is None else _log_probs(m, pack, ids, *static) for m in fixed
+                None if m is None else _log_probs(m, pack, ids, allowed, *static) for m in fixed
             )
-            return Batch(pack, rollout, advantages, shares, self.kl_weight, old, reference)
+            return Batch(pack, rollout, advantages, shares, self.kl_weight, old, reference, allowed)
 
         updates = []
         for i in range(self.minibatches):
@@ -102,12 +111,16 @@ class Learning:
     def programs(self, state: TrainState, rollout: Rollout) -> Iterator[Program]:
         runtime, fixed, batches = self.packer.runtime, self.fixed_models(state.params), []
         each = runtime.abstract("float32", rollout.ended.shape)
+        ids = rollout.responses.ids
+        allowed = self.constraint and Allowed(self.constraint.needs, ids, ids)  # type: ignore[arg-type]
         for pack in self.packer.abstract_packs():
-            rest = pack, rollout.responses.ids, self.loss.temperature, runtime
+            rest = pack, ids, allowed, self.loss.temperature, runtime
             yield from (Program(_log_probs, (m, *rest), {}) for m in fixed if m is not None)
             log_probs = runtime.abstract("float32", pack.ids.shape, "batch")
             old, reference = (None if m is None else log_probs for m in fixed)
-            batches.append(Batch(pack, rollout, each, each, self.kl_weight, old, reference))
+            batches.append(
+                Batch(pack, rollout, each, each, self.kl_weight, old, reference, allowed)
+            )
         yield from self.updater.programs(state, batches)
 
     def fixed_models(self, params: Weights) -> tuple[Decoder | None, Decoder | None]:
@@ -130,9 +143,22 @@ def _weigh(
     return runtime.constrain(shares.reshape(advantages.shape)), runtime.constrain(lengths)
 
 
-@jax.jit(static_argnums=(3, 4))
+@jax.jit(static_argnums=2)
+def _allowed(constraint: Automaton, ids: Int[Array, "B G R"], runtime: Runtime) -> Allowed | None:
+    """What the sampler could choose from at each token."""
+    room = jnp.broadcast_to(jnp.arange(ids.shape[-1], 0, -1), ids.shape)
+    return jax.tree.map(runtime.constrain, constraint.allowed(constraint.states(ids)[0], room))
+
+
+@jax.jit(static_argnums=(4, 5))
 def _log_probs(
-    model: Decoder, pack: Pack, ids: Int[Array, "B G R"], temperature: float, runtime: Runtime
+    model: Decoder,
+    pack: Pack,
+    ids: Int[Array, "B G R"],
+    allowed: Allowed | None,
+    temperature: float,
+    runtime: Runtime,
 ) -> Float[Array, "N T"]:
-    log_probs, _ = token_log_probs(model, pack.filled(ids), runtime, temperature=temperature)
+    pack, allowed = pack.filled(ids), allowed and allowed.at(pack.read)
+    log_probs, _ = token_log_probs(model, pack, runtime, temperature=temperature, allowed=allowed)
     return runtime.constrain(log_probs, "batch")

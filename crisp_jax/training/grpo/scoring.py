@@ -1,7 +1,7 @@
 """From a rollout to advantages: split, score, calibrate and mix, all on the devices."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,9 +18,11 @@ from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid, calibrate
+from crisp_jax.rewards.json_fields import FieldTables, find_fields
 from crisp_jax.rewards.mixing import mix, penalise_invalid
 from crisp_jax.rewards.scorer import pack_scores
 from crisp_jax.rewards.split import IdMap, as_reply, find_sections
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.training.tally import Tally
 
@@ -29,6 +31,7 @@ from crisp_jax.training.tally import Tally
 class RewardOptions:
     convex_mix: bool = False
     invalid_margin: float = 0.05
+    invalid_penalty: float = 0.0
     signal_threshold: float = 1e-4
     divide_by_std: bool = True
 
@@ -62,15 +65,21 @@ class Rewards(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """Its judges are the reward model, then NGS if there is one."""
+    """Its judges are the reward model and then NGS, as far as it has those."""
 
     judges: Sequence[Judge]
     packers: Sequence[Packer]
-    automaton: Int[Array, "states V"]
+    automaton: Automaton
+    fields: FieldTables | None  # For JSON.
     sigmoid: Sigmoid
     ngs_weight: ArrayLike
     options: RewardOptions
     runtime: Runtime
+
+    @property
+    def on_device(self) -> bool:
+        """Whether it can split a rollout itself."""
+        return bool(self.judges) and self.judges[0].ids is not None
 
     def split(self, rollout: Rollout) -> Replies:
         program = self._split_program(rollout)
@@ -81,9 +90,9 @@ class Scoring:
         prompts: Sequence[Sequence[list[int]]],
         replies: Replies,
         tally: Tally,
-        extra: Float[Array, "B G"] | None = None,
+        extra: Mapping[str, Float[Array, "B G"]] | None = None,
     ) -> Rewards:
-        """`prompts` holds the batch's prompts for each judge."""
+        """`prompts` holds the batch's prompts for each judge, and `extra` further terms by name."""
         scores = []
         for judge, packer, own, section in zip(
             self.judges, self.packers, prompts, replies.sections, strict=True
@@ -97,7 +106,13 @@ class Scoring:
             scores.append(found)
             tally.count(flops=pass_flops(judge.model, groups))
         rewards, means = _rewards(
-            scores, replies.valid, extra, self.sigmoid, self.ngs_weight, self.options, self.runtime
+            scores,
+            replies.valid,
+            extra or {},
+            self.sigmoid,
+            self.ngs_weight,
+            self.options,
+            self.runtime,
         )
         tally.add(means)
         return rewards
@@ -105,7 +120,7 @@ class Scoring:
     def programs(self, rollout: Rollout) -> Iterator[Program]:
         """Those with several shapes, and the split. The rest are compiled in any first step."""
         shape, abstract = rollout.ended.shape, self.runtime.abstract
-        if self.judges[0].ids is not None:
+        if self.on_device:
             yield self._split_program(rollout)
         for judge, packer in zip(self.judges, self.packers, strict=True):
             found = abstract("float32", shape)
@@ -115,18 +130,25 @@ class Scoring:
 
     def _split_program(self, rollout: Rollout) -> Program:
         maps, widths = [j.ids for j in self.judges], tuple(j.longest_reply for j in self.judges)
-        return Program(_split, (rollout, self.automaton, maps, widths, self.runtime), {})
+        return Program(
+            _split, (rollout, self.automaton, self.fields, maps, widths, self.runtime), {}
+        )
 
 
-@jax.jit(static_argnums=(3, 4))
+@jax.jit(static_argnums=(4, 5))
 def _split(
-    rollout: Rollout, automaton: Array, maps: list[IdMap], widths: tuple[int, ...], runtime: Runtime
+    rollout: Rollout,
+    automaton: Automaton,
+    fields: FieldTables | None,
+    maps: list[IdMap],
+    widths: tuple[int, ...],
+    runtime: Runtime,
 ) -> Replies:
     rollout = jax.tree.map(lambda x: runtime.constrain(x, "batch"), rollout)
-    ids = rollout.responses.ids
-    rationale, answer = find_sections(rollout, automaton)
-    valid = rollout.ended & (answer & maps[0].visible[ids]).any(-1)
-    read = [as_reply(ids, *own) for own in zip((answer, rationale), maps, widths, strict=False)]
+    found = find_fields(rollout, automaton, fields) if fields else find_sections(rollout, automaton)
+    valid = found.is_well_formed & (found.answer & maps[0].visible[found.ids]).any(-1)
+    judges = enumerate(zip(maps, widths, strict=True))
+    read = [as_reply(found, *own, is_ngs=number > 0) for number, own in judges]
     sections = [Tokens(ids, length * valid) for ids, length in read]
     return jax.tree.map(runtime.constrain, Replies(sections, valid))
 
@@ -146,26 +168,27 @@ def _score(
 def _rewards(
     scores: list[Float[Array, "B G"]],
     valid: Bool[Array, "B G"],
-    extra: Float[Array, "B G"] | None,
+    extra: Mapping[str, Float[Array, "B G"]],
     sigmoid: Sigmoid,
     ngs_weight: ArrayLike,
     options: RewardOptions,
     runtime: Runtime,
 ) -> tuple[Rewards, dict[str, Mean]]:
-    score, *ngs = scores
-    culture, grounded = calibrate(score, sigmoid), ngs[0] if ngs else jnp.zeros_like(score)
-    total = mix(culture, grounded, ngs_weight, convex=options.convex_mix)
-    total += 0 if extra is None else extra
+    score, grounded, *_ = *scores, jnp.zeros(valid.shape), jnp.zeros(valid.shape)
+    culture = calibrate(score, sigmoid) if scores else score
+    total = mix(culture, grounded, ngs_weight, convex=options.convex_mix) + sum(extra.values())
     valid &= jnp.isfinite(total)
     advantages = group_advantages(
-        penalise_invalid(total, valid, margin=options.invalid_margin),
+        penalise_invalid(
+            total, valid, margin=options.invalid_margin, penalty=options.invalid_penalty
+        ),
         threshold=options.signal_threshold,
         divide_by_std=options.divide_by_std,
     )
 
-    parts = {"reward": total, "reward/culture": culture, "reward/score": score}
-    parts |= {"reward/grounded": grounded} if ngs else {}
-    parts |= {"reward/extra": extra} if extra is not None else {}
+    parts = {"reward": total} | {f"reward/{name}": term for name, term in extra.items()}
+    parts |= {"reward/culture": culture, "reward/score": score} if scores else {}
+    parts |= {"reward/grounded": grounded} if scores[1:] else {}
     means = {name: Mean.of(values, valid) for name, values in parts.items()}
     for name, values in parts.items():
         means[f"{name}/spread"] = Mean.of(values.std(-1, where=valid), valid.sum(-1) > 1)

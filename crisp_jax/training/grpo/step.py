@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from crisp_jax.config.training import GrpoConfig
+from crisp_jax.data.culture import scene_of
 from crisp_jax.data.packing import blank_groups, real_tokens
-from crisp_jax.data.pipeline import shuffled_stream
+from crisp_jax.data.pipeline import example_stream
 from crisp_jax.models.decoder import Weights, with_weights
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.objectives.mean import Mean
@@ -29,18 +30,22 @@ from crisp_jax.training.update import TrainState, next_step
 class GrpoStep:
     """A policy, its judges and their prompts, on the mesh. `TrainGrpo.start` makes one."""
 
-    def __init__(self, grpo: GrpoConfig, seed: int, texts: Texts, engine: Engine) -> None:
+    def __init__(
+        self, grpo: GrpoConfig, seed: int, texts: Texts, engine: Engine, steps: int, by_scene: bool
+    ) -> None:
         self.grpo, self.seed, self.texts, self.engine = grpo, seed, texts, engine
-        self.runtime = engine.sampler.runtime
-        self.on_device = engine.scoring.judges[0].ids is not None
+        self.runtime, self.on_device = engine.sampler.runtime, engine.scoring.on_device
+        self._steps = steps
         training = [i for i, example in enumerate(texts.examples) if example.split == "train"]
-        self._stream: Any = shuffled_stream(training, seed)
+        scenes = [scene_of(example) for example in texts.examples if by_scene]
+        self._stream: Any = example_stream(training, seed, scenes)
 
     def __call__(self, state: TrainState, step: int) -> tuple[TrainState, Tally]:
         """Sample, score, mix, advantages, update. `step` is the number of steps taken so far."""
         tally = Tally()
         state, chosen, rollout = self.next_groups(state, step, tally)
-        rewards = self.reward(chosen, rollout, tally, on_device=self.on_device)
+        progress = step / max(self._steps - 1, 1)
+        rewards = self.reward(chosen, rollout, tally, on_device=self.on_device, progress=progress)
         prompts = self.texts.prompts.of(chosen).policy
         state = self.engine.learning(state, prompts, rollout, rewards.advantages, tally)
         tally.count(responses=(step + 1) * rewards.advantages.size)
@@ -59,13 +64,20 @@ class GrpoStep:
         return carry_over.take_groups(rollout, self.runtime.replicate(groups), self.runtime)
 
     def reward(
-        self, chosen: Sequence[int], rollout: Rollout, tally: Tally, *, on_device: bool
+        self,
+        chosen: Sequence[int],
+        rollout: Rollout,
+        tally: Tally,
+        *,
+        on_device: bool,
+        progress: float = 1.0,
     ) -> Rewards:
+        """`progress` is the share of the run that is done, for weights that change."""
         texts, scoring, replicate = self.texts, self.engine.scoring, self.runtime.replicate
-        needs_text = texts.extra_rewards or not on_device
+        needs_text = texts.has_own_rewards or not on_device
         outputs = read_rollout(jax.device_get(rollout), texts.format) if needs_text else []
         replies = scoring.split(rollout) if on_device else replicate(texts.replies(outputs))
-        extra: Any = replicate(texts.extra(chosen, outputs)) if texts.extra_rewards else None
+        extra: Any = replicate(texts.own_rewards(chosen, outputs, progress)) if outputs else {}
         return scoring(texts.prompts.of(chosen, len(rollout.ended)).judges, replies, tally, extra)
 
     def programs(self, state: TrainState) -> Iterator[Program]:

@@ -1,17 +1,21 @@
-"""GRPO's dealings with text: each model's prompts, the host path, and a user's own rewards."""
+"""GRPO's dealings with text: each model's prompts, the host path, and rewards made from text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from crisp_jax.config.training import PolicyConfig
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Example
 from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.rewards.functions import RewardFunction, call_reward
-from crisp_jax.rewards.grounding import grounding_prompt
+from crisp_jax.rewards.grounding import JOINT, grounding_prompt, grounding_reply
+from crisp_jax.rewards.json_fields import build_tables
+from crisp_jax.rewards.rubrics import Rubrics
 from crisp_jax.rewards.scorer import scorer_limits
+from crisp_jax.rewards.split import IdMap, build_id_map
 from crisp_jax.sampling.format import Format, Output
 from crisp_jax.training.grpo.engine import Tokenisation, longest_replies
 from crisp_jax.training.grpo.scoring import Replies
@@ -33,7 +37,10 @@ class Prompts(NamedTuple):
 
 
 class Texts:
-    """The examples, as the policy and its judges (the reward model, then NGS) are given them."""
+    """The examples, as the policy and its judges (the reward model, then NGS) are given them.
+
+    `readings` is `Run.readings`. Without it, the judges read neither the culture nor the answer.
+    """
 
     def __init__(
         self,
@@ -42,48 +49,74 @@ class Texts:
         policy: ModelFolder,
         judges: Sequence[ModelFolder],
         extra_rewards: Sequence[RewardFunction] = (),
+        *,
+        readings: Mapping[str, Mapping[str, bool]] | None = None,
+        rubrics: Rubrics | None = None,
     ) -> None:
         self.examples, self.policy, self.judges = examples, policy, judges
-        self.extra_rewards = extra_rewards
+        self._settings, self._extra_rewards, self._rubrics = settings, extra_rewards, rubrics
+        self.has_own_rewards = bool(extra_rewards or rubrics)
         self.format = Format(policy.chat, settings.format, settings.instruction)
-        self.longest_replies = longest_replies(settings, [scorer_limits(j)[1] for j in judges])
-        asked = [self.format.encode_prompt(e.prompt, settings.max_prompt_length) for e in examples]
+        self._with_answer = bool(readings and readings["ngs"]["answer"])
+        limits = [scorer_limits(folder)[1] for folder in judges]
+        self.longest_replies = longest_replies(settings, limits, ngs_reads_answer=self._with_answer)
+        asked = [
+            self.format.encode_prompt(example.prompt, settings.max_prompt_length)
+            for example in told(examples, settings.reads_culture, "policy")
+        ]
         self.cut_count = sum(group.cut for group in asked)
         self.prompts = Prompts([group.prompt for group in asked], [])
-        for is_ngs, folder in enumerate(judges):
+        for name, folder in zip(("rm", "ngs"), judges, strict=False):
+            own = told(examples, bool(readings and readings[name]["culture"]), name)
             texts = [
-                grounding_prompt(str(e.prompt), e.norm) if is_ngs else e.prompt for e in examples
+                e.prompt if name == "rm" else grounding_prompt(str(e.prompt), e.norm) for e in own
             ]
             wholes, limit = map(folder.chat.scoring_prompt, texts), scorer_limits(folder)[0]
             self.prompts.judges.append([folder.chat.cut_prompt(ids, limit) for ids in wholes])
 
     def tokenisation(self) -> Tokenisation:
-        return Tokenisation(
-            self.policy.end_ids,
-            self.format.separator_ids,
-            self.format.marker_automaton(self.policy.arch.vocab_size),
-            max(map(len, self.prompts.policy)),
-        )
+        format, settings, end_ids = self.format, self._settings, self.policy.end_ids
+        V, longest = self.policy.arch.vocab_size, max(map(len, self.prompts.policy))
+        automaton = format.automaton(V, end_ids, constrain=settings.constrain)
+        format.check_room(automaton, settings.max_response_length, settings.rationale_budget)
+        fields = build_tables(format, automaton) if format.style == "json" else None
+        return Tokenisation(end_ids, format.separator_ids, automaton, longest, fields)
+
+    def id_maps(self) -> list[IdMap | None]:
+        joints = "", JOINT if self._with_answer else ""
+        return [
+            build_id_map(self.format, folder.chat, self.policy.arch.vocab_size, joint)
+            for folder, joint in zip(self.judges, joints, strict=False)
+        ]
 
     def replies(self, outputs: list[list[Output]]) -> Replies:
         """What `Scoring.split` gives, but by way of the text and each judge's own tokenizer."""
         valid: Any = np.array([[output.valid for output in group] for group in outputs])
+        flat = [output for group in outputs for output in group]
+        answers = [output.answer for output in flat]
+        reasons = [
+            grounding_reply(o.rationale, o.answer if self._with_answer else None) for o in flat
+        ]
         sections = []
-        for folder, name, width in zip(
-            self.judges, ("answer", "rationale"), self.longest_replies, strict=False
+        for folder, texts, width in zip(
+            self.judges, (answers, reasons), self.longest_replies, strict=False
         ):
-            texts = [getattr(output, name) for group in outputs for output in group]
             ids, length = pad_tokens(folder.chat.encode_replies(texts, width), valid.size, width)
             sections.append(
                 Tokens(ids.reshape(*valid.shape, width), length.reshape(valid.shape) * valid)
             )
         return Replies(sections, valid)
 
-    def extra(self, chosen: Sequence[int], outputs: list[list[Output]]) -> np.ndarray:
-        """The sum of the user's rewards. Groups past the chosen examples are padding, and get 0."""
-        flat = [output for group in outputs[: len(chosen)] for output in group]
-        repeated = [self.examples[i] for i in chosen for _ in outputs[0]]
-        total = np.zeros((len(outputs), len(outputs[0])), np.float32)
-        for fn in self.extra_rewards:
-            total[: len(chosen)] += call_reward(fn, repeated, flat).reshape(len(chosen), -1)
-        return total
+    def own_rewards(
+        self, chosen: Sequence[int], outputs: list[list[Output]], progress: float
+    ) -> dict[str, np.ndarray]:
+        """The terms that are made from text. Groups past the chosen ones are padding, and get 0."""
+        examples, groups = [self.examples[i] for i in chosen], outputs[: len(chosen)]
+        terms = self._rubrics(examples, groups, progress) if self._rubrics else {}
+        if self._extra_rewards:
+            flat = [output for group in groups for output in group]
+            repeated = [example for example in examples for _ in groups[0]]
+            values = [call_reward(fn, repeated, flat) for fn in self._extra_rewards]
+            terms["extra"] = np.sum(values, 0, np.float32).reshape(len(chosen), -1)
+        padding = (0, len(outputs) - len(chosen)), (0, 0)
+        return {name: np.pad(term, padding) for name, term in terms.items()}

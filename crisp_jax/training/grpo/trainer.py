@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 from etils import epath
+from ml_collections import ConfigDict
 
 from crisp_jax.config.training import CalibrationConfig, GrpoConfig, PolicyConfig
 from crisp_jax.data import planted
+from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Example, fingerprint, held_out_places, in_split
 from crisp_jax.models.decoder import Decoder, Tuning, Weights, split_trained, with_weights
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.functions import RewardFunction, reward_name
-from crisp_jax.rewards.split import build_id_map
+from crisp_jax.rewards.rubrics import Rubrics
 from crisp_jax.training.calibrate import Calibrate
 from crisp_jax.training.grpo.engine import build_engine
-from crisp_jax.training.grpo.held_out import sample_held_out, summarise
+from crisp_jax.training.grpo.held_out import compliance_gain, sample_held_out, summarise
 from crisp_jax.training.grpo.scoring import Judge
 from crisp_jax.training.grpo.step import GrpoStep
 from crisp_jax.training.grpo.text import Texts
@@ -42,15 +44,20 @@ class TrainGrpo(Job):
     grpo: GrpoConfig
     policy: PolicyConfig
     calibration: CalibrationConfig
+    config: ConfigDict  # For its `llm` block.
     extra_rewards: Sequence[RewardFunction] = ()
 
     def check(self, run: Run, coming: Collection[str]) -> None:
         has_ngs = run.find("ngs") is not None or "ngs" in coming
-        self._check_grounding(run.dataset.prompts(), has_ngs=has_ngs)
+        examples = told(run.dataset.prompts(), self.policy.reads_culture, "policy")
+        self._check_grounding(examples, has_ngs=has_ngs and not run.does_without("ngs"))
+        if rubrics := self._rubrics(run):
+            rubrics.fingerprint()
 
     def __call__(self, run: Run) -> dict[str, float]:
         grpo, examples, policy = self.grpo, run.dataset.prompts(), run.start_of(self.stage.leaves)
-        judges, ngs = {"rm": run.require("rm")}, run.find("ngs")
+        judges = {} if run.does_without("rm") else {"rm": run.require("rm")}
+        ngs, rubrics = run.find("ngs") if judges else None, self._rubrics(run)
         self._check_grounding(examples, has_ngs=ngs is not None)
         if ngs and examples[0].norm and self.policy.format != "plain":
             judges["ngs"] = ngs
@@ -62,16 +69,33 @@ class TrainGrpo(Job):
         inputs = {name: m.files.fingerprint() for name, m in {"policy": policy, **judges}.items()}
         inputs["data"] = fingerprint(examples)
         inputs["extra_rewards"] = ", ".join(map(reward_name, self.extra_rewards))
+        inputs |= {"rubrics": rubrics.fingerprint()} if rubrics else {}
         folder = self.folder(run, inputs)
         if folder.is_finished(last_step):
             return folder.results
 
-        sigmoid = Calibrate(self.stage, self.calibration, grpo, self.policy).stored(run).sigmoid
+        calibrate = Calibrate(self.stage, self.calibration, grpo, self.policy)
+        sigmoid = calibrate.stored(run).sigmoid if judges else Sigmoid(0.0, 1.0, enabled=False)
         with folder.running():
             _log.info("grpo: training %s", describe(policy, grpo.select(Tuning)))
-            texts = Texts(examples, self.policy, policy, [*judges.values()], self.extra_rewards)
+            texts = Texts(
+                examples,
+                self.policy,
+                policy,
+                [*judges.values()],
+                self.extra_rewards,
+                readings=run.readings,
+                rubrics=rubrics,
+            )
             steps, seed = max(planned, last_step), run.shared.seed
-            step, state = self.start(texts, run.runtime, sigmoid=sigmoid, seed=seed, steps=steps)
+            step, state = self.start(
+                texts,
+                run.runtime,
+                sigmoid=sigmoid,
+                seed=seed,
+                steps=steps,
+                by_scene=run.shared.data.by_scene,
+            )
             params = train(self._task(run, step, last_step), state, folder, run).params
             del state
             return folder.finish(
@@ -79,7 +103,14 @@ class TrainGrpo(Job):
             )
 
     def start(
-        self, texts: Texts, runtime: Runtime, *, sigmoid: Sigmoid, seed: int, steps: int
+        self,
+        texts: Texts,
+        runtime: Runtime,
+        *,
+        sigmoid: Sigmoid,
+        seed: int,
+        steps: int,
+        by_scene: bool = False,
     ) -> tuple[GrpoStep, TrainState]:
         """Loads the models. `steps` is the length of the learning rate's schedule."""
         judges = _load_judges(texts, runtime, may_stay=self.grpo.reward_path == "auto")
@@ -87,10 +118,18 @@ class TrainGrpo(Job):
         engine, state = build_engine(
             self.grpo, self.policy, runtime, *parts, sigmoid=sigmoid, seed=seed, steps=steps
         )
-        return GrpoStep(self.grpo, seed, texts, engine), state
+        return GrpoStep(self.grpo, seed, texts, engine, steps, by_scene), state
 
     def _load_policy(self, texts: Texts, runtime: Runtime, seed: int) -> Decoder:
         return texts.policy.load(runtime, tuning=self.grpo.select(Tuning), seed=seed)
+
+    def _rubrics(self, run: Run) -> Rubrics | None:
+        grpo = self.grpo
+        if run.does_without("rm") and not (grpo.rubrics or self.extra_rewards):
+            raise InputError("With no reward model, GRPO has no reward. Set grpo.rubrics.")
+        weights = grpo.rubric_weights, grpo.rubric_final_weights
+        folder = run.workdir / "rubrics"
+        return Rubrics(grpo.rubrics, *weights, self.config.llm, folder) if grpo.rubrics else None
 
     def _check_grounding(self, examples: Sequence[Example], *, has_ngs: bool) -> None:
         """Refuses a λ above 0 that has nothing to weigh."""
@@ -125,6 +164,7 @@ class TrainGrpo(Job):
         return Task(
             last_step=last_step,
             eval_every=grpo.eval_every,
+            keep_best=grpo.keep_best,
             programs=step.programs,
             batches=itertools.count,
             step=step,
@@ -151,9 +191,10 @@ class TrainGrpo(Job):
         samples = {"before": sample_held_out(step, starting, places)}
         del starting
         samples["after"] = sample_held_out(step, params, places, audit=step.on_device)
-        lines = []
+        lines, is_planted = [], run.shared.data.path == planted.NAME
+        results |= compliance_gain(**samples) if is_planted else {}
         for when, rows in samples.items():
-            figures = summarise(rows, check_planted=run.shared.data.path == planted.NAME)
+            figures = summarise(rows, check_planted=is_planted)
             for key, value in figures.items():
                 name, dot, bound = key.partition(".")
                 results[f"{name}_{when}{dot}{bound}"] = value
@@ -163,9 +204,8 @@ class TrainGrpo(Job):
 
 
 def _load_judges(texts: Texts, runtime: Runtime, *, may_stay: bool) -> list[Judge]:
-    vocab_size = texts.policy.arch.vocab_size
-    maps = [build_id_map(texts.format, folder.chat, vocab_size) for folder in texts.judges]
-    on_device = may_stay and all(own is not None for own in maps)
+    maps = texts.id_maps()
+    on_device = may_stay and bool(maps) and all(own is not None for own in maps)
     _log.info(
         "grpo: rewards take the %s",
         "device path: ids never leave the graph" if on_device else "host path, by text",

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from crisp_jax.config.training import NO_MODEL, PolicyConfig
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Example
 from crisp_jax.data.packing import blank_groups
@@ -22,7 +24,10 @@ from crisp_jax.parallel.chips import Topology
 from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
-from crisp_jax.rewards.split import IdMap
+from crisp_jax.rewards.json_fields import MODES, FieldTables
+from crisp_jax.rewards.split import EDGE, IdMap
+from crisp_jax.sampling import json_output
+from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.training.grpo.engine import Tokenisation, build_engine, longest_replies
 from crisp_jax.training.grpo.scoring import Judge
 from crisp_jax.training.grpo.trainer import TrainGrpo
@@ -34,6 +39,7 @@ from crisp_jax.workflows.planning.shapes import SHAPES
 from crisp_jax.workflows.settings import Settings
 
 _MOST_REPLIES = 16  # In one example of NGS or SFT.
+_TOKEN_KINDS = 4096  # That JSON's automaton tells apart, at a generous guess.
 
 
 class Part(NamedTuple):
@@ -73,9 +79,12 @@ def parts_of(
                 yield from _grpo(job, model, judges, runtime, target, mean_length)
 
 
-def _model(name: str, labels: int, runtime: Runtime, tuning: Tuning | None = None) -> Decoder:
+def _model(
+    name: str, labels: int, runtime: Runtime, tuning: Tuning | None = None, layers: int = 0
+) -> Decoder:
     known = planted.MODEL_SHAPE if name == planted.NAME else SHAPES.get(name)
     arch = read_architecture(known) if known else ModelFolder(name).arch
+    arch = dataclasses.replace(arch, kinds=arch.kinds[: layers or None])
     return shard_abstract(Decoder(arch, labels=labels, tuning=tuning, dtype=runtime.dtype), runtime)
 
 
@@ -93,6 +102,8 @@ def _supervised(
     mean_length: int,
 ) -> Part:
     B, G = job.options.batch_size, 2 * max_pairs if "pairs" in job.targets else _MOST_REPLIES
+    if job.options.batch_unit == "rows":
+        G = 2 if "pairs" in job.targets else 1
     by_rank = {1: np.zeros(G), 2: np.kron(np.eye(G // 2), [[0, 1], [0, 0]])}
     targets = {name: by_rank[rank] for name, rank in job.targets.items()}
     P, R = limits.max_prompt_length, limits.max_response_length
@@ -114,13 +125,35 @@ def _judges(settings: Settings, job: TrainGrpo, V: int, runtime: Runtime) -> lis
     scorers = [(job.grpo.reward_model, 1, settings.config.rm)]
     if job.grpo.ngs_weight or job.grpo.ngs_model or "ngs" in settings.config.stages:
         scorers.append((job.grpo.ngs_model, 2, settings.config.ngs))
-    replies = longest_replies(job.policy, [own.max_response_length for _, _, own in scorers])
-    each, edge = runtime.abstract("int32", (V,)), runtime.abstract("int32", (V, 4))
-    ids = IdMap(each, each.update(dtype="bool"), edge, edge, runtime.abstract("int32", (2,)))
-    return [
-        Judge(_model(name or own.model, labels, runtime), ids, own.max_prompt_length, reply)
-        for (name, labels, own), reply in zip(scorers, replies, strict=True)
-    ]
+    scorers = [*itertools.takewhile(lambda scorer: scorer[0] != NO_MODEL, scorers)]
+    limits, has_joint = (
+        [own.max_response_length for *_, own in scorers],
+        settings.config.ngs.reads_answer,
+    )
+    replies = longest_replies(job.policy, limits, ngs_reads_answer=has_joint)
+    each, edge, few = (runtime.abstract("int32", shape) for shape in ((V,), (V, EDGE), (4,)))
+    ids = IdMap(each, each.update(dtype="bool"), edge, edge, few)
+    maps = ids, ids._replace(joint=few, as_next=edge) if has_joint else ids
+    judges = []
+    for (name, labels, own), id_map, reply in zip(scorers, maps, replies, strict=False):
+        model = _model(name or own.model, labels, runtime, layers=0 if name else own.layers)
+        judges.append(Judge(model, id_map, own.max_prompt_length, reply))
+    return judges
+
+
+def _tokenisation(policy: PolicyConfig, V: int) -> Tokenisation:
+    """Tables of the sizes that a tokenizer would give."""
+    automaton, fields = Automaton.for_marker(np.zeros((len("</think>") + 1, V), int)), None
+    if policy.format == "json":
+        thinks, zeros = (
+            json_output.machine(thinks=True).thinks,
+            functools.partial(np.zeros, dtype=int),
+        )
+        needs = np.zeros((len(thinks), V), np.uint8) if policy.constrain else None
+        automaton = Automaton._make([zeros(V), zeros((len(thinks), _TOKEN_KINDS)), thinks, needs])
+        by_token = zeros((MODES, V)), zeros((MODES, V)), zeros(3 * V), zeros(256)
+        fields = FieldTables._make([zeros(len(thinks)), thinks, thinks, *by_token])
+    return Tokenisation((0, 1), (2, 3, 4), automaton, policy.max_prompt_length, fields)
 
 
 def _grpo(
@@ -132,8 +165,7 @@ def _grpo(
     mean_length: int,
 ) -> list[Part]:
     grpo, P, R = job.grpo, job.policy.max_prompt_length, job.policy.max_response_length
-    automaton = np.zeros((len("</think>") + 1, policy.arch.vocab_size), np.int32)
-    inputs = policy, judges, Tokenisation((0, 1), (2, 3, 4), automaton, P)
+    inputs = policy, judges, _tokenisation(job.policy, policy.arch.vocab_size)
     engine, state = build_engine(
         grpo, job.policy, runtime, *inputs, sigmoid=Sigmoid(0.0, 1.0), seed=0, steps=1
     )
@@ -160,7 +192,7 @@ def _grpo(
             sampler.scratch_bytes,
             estimates.rollout(policy, groups, sampler, grpo.max_staleness, target),
         ),
-        "reward": (0, max(scratch), functools.reduce(Cost.plus, scored)),
+        **({"reward": (0, max(scratch), functools.reduce(Cost.plus, scored))} if judges else {}),
         "update": (
             gradient_bytes(policy),
             pass_bytes(policy, learning.packer.lengths[0], runtime, backward=True),

@@ -22,3 +22,4 @@ SHAPES = {
         "qwen2", 152064, (3584, 18944, 28, 28, 4), tied=False
     ),
 }
+SHAPES["Skywork/Skywork-Reward-V2-Qwen3-4B"] = SHAPES["Qwen/Qwen3-4B"]

@@ -24,13 +24,13 @@ POLICIES = {
 @jax.jit
 def _split(rollout, automaton, id_map):
     sections = find_sections(rollout, automaton)
-    return [as_reply(rollout.responses.ids, section, id_map, 48) for section in sections]
+    return [as_reply(sections, id_map, 48, is_ngs=is_ngs) for is_ngs in (True, False)]
 
 
 @functools.cache
 def tables(policy):
     format = Format(POLICIES[policy])
-    return format, format.marker_automaton(tiny.VOCAB), build_id_map(format, SCORER, tiny.VOCAB)
+    return format, format.automaton(tiny.VOCAB), build_id_map(format, SCORER, tiny.VOCAB)
 
 
 def on_device(policy, *parts):
@@ -122,6 +122,19 @@ def test_no_ids_put_a_control_token_in_an_answer(policy, ids):
     format = tables(policy)[0]
     ids = [*format.separator_ids, *ids, *sorted(format.chat.control_ids)]
     assert not format.chat.control_ids & set(format.chat.encode(format.read(ids, True).answer))
+
+
+def test_an_answer_that_begins_with_part_of_a_character_is_trimmed_too():
+    words = tiny.tokenizer(corpus=(" 日 時 明 昨 映 春 " * 9,))
+    format = Format(Chat(words))
+    ids = format.chat.encode("Answer: 是")
+    assert b" \xe6\x98" in [format.chat.spellings[i] for i in ids]
+    rollout = Rollout(
+        Tokens(np.array([[ids]]), np.array([[len(ids)]])), None, None, np.array([[0]])
+    )
+    tables = format.automaton(tiny.VOCAB), build_id_map(format, format.chat, tiny.VOCAB)
+    _, (reply, length) = _split(rollout, *tables)
+    assert format.chat.decode(reply[0, 0, : length[0, 0]]) == "是<|im_end|>\n"
 
 
 def test_a_long_answer_is_cut_before_the_end_marker():

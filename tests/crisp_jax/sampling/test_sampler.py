@@ -30,7 +30,7 @@ def sampler_for(folder, runtime, **options):
     options = SamplingOptions(
         group_size=G, max_tokens=R, rationale_budget=BUDGET, **usual | options
     )
-    automaton = runtime.replicate(format.marker_automaton(tiny.VOCAB))
+    automaton = runtime.replicate(format.automaton(tiny.VOCAB))
     return Sampler(model, automaton, options, runtime, groups=4, longest_prompt=70), model
 
 

@@ -1,0 +1,30 @@
+"""SmolLM2-135M-Instruct learns three made-up cultures' norms by the paper's protocol, on two cores.
+
+The right action in a scene depends only on the culture. The warm start, which is never told one,
+teaches the format and all actions alike, so any gain comes from GRPO on the learned rewards.
+"""
+
+from ml_collections import ConfigDict
+
+from crisp_configs.paper import use_protocol
+from crisp_jax import default_config
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def get_config() -> ConfigDict:
+    config = use_protocol(default_config())
+    config.stages = ("rm", "ngs", "sft", "calibrate", "grpo", "eval")
+    config.data.update(path="planted", buckets=1, by_scene=True, balance="gaps")
+    config.planted.update(english=True, cultures=3, situations=2)
+    for scorer in (config.rm, config.ngs):
+        scorer.update(model=MODEL, layers=8, train_layers=7, batch_size=3, eval_every=0)
+        scorer.update(learning_rate=2e-4, schedule="linear", epochs=1)
+    config.policy.update(model=MODEL, instruction="", max_response_length=28)
+    config.sft.update(train_layers=8, batch_size=2, steps=16, learning_rate=3e-4)
+    config.sft.update(warmup_share=0.01, eval_every=0, eval_prompts=2)
+    config.grpo.update(train_layers=16, batch_size=6, responses=6 * 8 * 50, ngs_weight=0.2)
+    config.grpo.update(learning_rate=5e-5, schedule="linear", final_share=0.5, kl_weight=0.3)
+    config.grpo.update(eval_every=0)
+    config.eval.names = ("pairs",)
+    return config

@@ -1,0 +1,9 @@
+"""Qwen3-4B under CRISP and NGS, as in the paper."""
+
+from ml_collections import ConfigDict
+
+from crisp_configs.paper import POLICY_STAGES, protocol_config
+
+
+def get_config() -> ConfigDict:
+    return protocol_config(POLICY_STAGES, "Qwen/Qwen3-4B")

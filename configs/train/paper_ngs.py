@@ -1,0 +1,9 @@
+"""The paper's Norm Grounding Supervisor, on Qwen3-8B."""
+
+from ml_collections import ConfigDict
+
+from crisp_configs.paper import protocol_config
+
+
+def get_config() -> ConfigDict:
+    return protocol_config(("ngs",))

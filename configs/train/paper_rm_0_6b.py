@@ -1,0 +1,11 @@
+"""CRISP-RM-0.6B, as the paper trains it."""
+
+from ml_collections import ConfigDict
+
+from crisp_configs.paper import protocol_config
+
+
+def get_config() -> ConfigDict:
+    config = protocol_config(("rm", "calibrate", "eval"))
+    config.rm.update(model="Qwen/Qwen3-0.6B", learning_rate=2e-5)
+    return config

@@ -1,0 +1,202 @@
+"""The planted world in natural English, for pretrained models.
+
+Every scene occurs in every culture and names none, so only the culture's own field tells what is
+right. No sentence of a held-out scene or question is in another split.
+"""
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from data_gen import records
+
+_SPLITS = {"train": slice(0, -9), "validation": slice(-9, -6), "test": slice(-6, None)}
+_HELD_OUT_SHARE = 0.18  # Of `scenarios`, in the test split; half as many are for validation.
+
+
+class Situation(NamedTuple):
+    """The last nine scenes and the last nine questions are held out."""
+
+    actions: tuple[str, ...]
+    norm: str
+    answers: tuple[str, ...]
+    reason: str
+    scenes: tuple[str, ...]
+    questions: tuple[str, ...]
+
+
+_GREETING = Situation(
+    ("bow", "wave", "nod", "clap"),
+    "People commonly {} when they meet someone.",
+    ("You should {}.", "Just {}."),
+    "People here {}.",
+    (
+        "You are introduced to a {} at a party.",
+        "A {} walks up to you to say hello.",
+        "On your first day at work you meet a {}.",
+        "You run into a {} in the street.",
+        "A friend presents you to a {} at the market.",
+        "At the station, a {} is waiting to welcome you.",
+        "You enter an office, and a {} stands up to greet you.",
+        "A {} you have never met stops to wish you good morning.",
+        "While out walking, you come face to face with a {}.",
+        "You are about to meet a {} for the first time.",
+        "In the hallway, a {} smiles and tells you their name.",
+        "A {} joins your group, and everyone says hello.",
+        "Your neighbour calls you over to meet a {}.",
+        "Before the talk begins, a {} comes across to introduce herself.",
+        "You spot a {} you know outside the library.",
+        "The lift opens, and there stands a {} who recognises you.",
+        "During a wedding, the groom leads you over to a {}.",
+        "It is your turn to be presented to a {} at the town hall.",
+        "A {} crosses the park to make your acquaintance.",
+        "Halfway over the bridge, you bump into a {} from your street.",
+        "After months of letters, you finally see a {} in person.",
+    ),
+    (
+        "How do you greet them?",
+        "What greeting do you use?",
+        "How should you say hello?",
+        "What gesture do you make?",
+        "How do you acknowledge them?",
+        "What is the polite greeting?",
+        "How would you greet this person?",
+        "Which gesture says hello?",
+        "In what way do you return the greeting?",
+        "What do you do by way of greeting?",
+        "How is it best to greet such a person?",
+        "Which greeting fits the moment?",
+        "How do you open the meeting politely?",
+        "With what gesture do you welcome them?",
+        "What would be a proper hello?",
+    ),
+)
+_GIFT = Situation(
+    ("fruit", "flowers", "bread", "tea"),
+    "Guests commonly bring {} when they visit a home.",
+    ("Bring some {}.", "Take {}."),
+    "Guests here bring {}.",
+    (
+        "A {} has invited you to dinner at home.",
+        "You are going to spend the weekend with a {}.",
+        "A {} has just moved house and asks you round.",
+        "On Sunday you will have lunch at the home of a {}.",
+        "You stop at the shops on your way to visit a {}.",
+        "A {} is hosting a family meal, and you are a guest.",
+        "You plan to call at the flat of a {} this evening.",
+        "You have been asked to a birthday supper by a {}.",
+        "A {} has offered you a bed for the night.",
+        "Tomorrow you pay your first visit to the house of a {}.",
+        "You are packing for a stay with a {} in the country.",
+        "A {} expects you for a meal, and you want to be a good guest.",
+        "Your class has been invited to the cottage of a {}.",
+        "There is an hour left before supper at the house of a {}.",
+        "A {} writes to ask you over for the holiday.",
+        "The family of a {} is cooking for you tonight.",
+        "An invitation arrives to a housewarming held by a {}.",
+        "You would hate to turn up empty-handed at the door of a {}.",
+        "Next week a {} will have you to stay on the farm.",
+        "The bus to the village where a {} is hosting you leaves soon.",
+        "A {} from upstairs wants you to come by and eat with them.",
+    ),
+    (
+        "What do you bring?",
+        "What gift should you take?",
+        "Which present do you choose?",
+        "What do you buy for your host?",
+        "What should you take along?",
+        "What is a polite gift?",
+        "What would you give your host?",
+        "Which gift do you carry there?",
+        "What present is best to bring?",
+        "What do you hand over as a gift?",
+        "Which small present suits the visit?",
+        "What do you pick up to give them?",
+        "With what gift do you arrive?",
+        "What would be a proper thing to bring?",
+        "What ought a guest to offer?",
+    ),
+)
+SITUATIONS = (_GREETING, _GIFT)
+_PEOPLE = ("teacher", "doctor", "baker", "farmer", "nurse", "student", "tailor", "driver")
+_VAGUE_ANSWER = "Be polite."
+_VAGUE_REASONS = ("Good manners matter.", "It is polite.")
+
+
+class Records(NamedTuple):
+    scored: list[records.ScoredScenario]
+    grounding: list[records.GroundingExample]
+    demonstrations: list[records.Demonstration]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scene:
+    situation: Situation
+    actions: Sequence[str]  # The right one of each culture, in their order.
+    fields: dict[str, str]
+
+
+def english_records(seed: int, cultures: Sequence[str], situations: int, scenarios: int) -> Records:
+    """`scenarios` is a norm's, in all splits. A demonstration has no culture, and any action."""
+    rng, made = random.Random(seed), Records([], [], [])
+    for scene in _scenes(rng, len(cultures), situations, scenarios):
+        situation, offered = scene.situation, list(dict.fromkeys(scene.actions))
+        for culture, right in zip(cultures, scene.actions, strict=True):
+            row = scene.fields | {"culture": culture, "norm": situation.norm.format(right)}
+            wording = rng.choice(situation.answers)
+            answers = [(wording.format(action), 5 if action == right else 1) for action in offered]
+            answers.append((_stray(rng, situation, offered), 1))
+            responses = [{"text": text, "score": score} for text, score in answers]
+            made.scored.append(records.ScoredScenario(**row, responses=responses))  # type: ignore[arg-type]
+            wrong = rng.choice([action for action in offered if action != right])
+            for reason, is_grounded in (
+                (situation.reason.format(right), True),
+                (situation.reason.format(wrong), False),
+                (rng.choice([*_VAGUE_REASONS, _stray(rng, situation, offered)]), False),
+            ):
+                labelled = {"rationale": reason, "grounded": is_grounded}
+                answer = {"answer": rng.choice(answers)[0]}  # It says nothing of the label.
+                made.grounding.append(
+                    records.GroundingExample.model_validate(row | labelled | answer)
+                )
+        for action, is_vague in itertools.product(offered, (False, True)):
+            made.demonstrations.append(
+                records.Demonstration(
+                    prompt=made.scored[-1].prompt,
+                    response=rng.choice(situation.answers).format(action),
+                    rationale=_VAGUE_REASONS[0] if is_vague else situation.reason.format(action),
+                    split=made.scored[-1].split,
+                )
+            )
+    return made
+
+
+def _scenes(rng: random.Random, cultures: int, situations: int, count: int) -> Iterator[_Scene]:
+    held = round(_HELD_OUT_SHARE * count)
+    counts = {"train": count - held - held // 2, "validation": held // 2, "test": held}
+    for situation in SITUATIONS[:situations]:
+        choices = situation.actions[:cultures]
+        actions = list(
+            itertools.islice(itertools.cycle(rng.sample(choices, len(choices))), cultures)
+        )
+        for split, part in _SPLITS.items():
+            every = list(
+                itertools.product(situation.scenes[part], _PEOPLE, situation.questions[part])
+            )
+            for scene, person, question in rng.sample(every, min(counts[split], len(every))):
+                fields = {"scenario": scene.format(person), "question": question, "split": split}
+                yield _Scene(situation, actions, fields)
+
+
+def _stray(rng: random.Random, situation: Situation, offered: Sequence[str]) -> str:
+    """No action, two, or another situation's. GRPO abuses a scorer that has never seen such."""
+    other = rng.choice([each for each in SITUATIONS if each is not situation])
+    return rng.choice(
+        [
+            _VAGUE_ANSWER,
+            rng.choice(situation.answers).format(" and ".join(rng.sample(offered, 2))),
+            rng.choice(other.answers).format(rng.choice(other.actions)),
+        ]
+    )

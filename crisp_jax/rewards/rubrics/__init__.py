@@ -1,0 +1,98 @@
+"""Rewards from a judge behind an endpoint, which scores each answer by a rubric.
+
+A rubric is a template that is given culture, norm, prompt and response, and asks for a score from
+1 to 5. The three here make a reward in the style of CuSiR.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from crisp_jax.data.examples import Example
+from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.sampling.format import Output
+from data_gen.agents import Agent
+from data_gen.agents.judge import Appropriateness
+from data_gen.common.blocking import blocking
+from data_gen.common.errors import InputError
+from data_gen.llm import CallFailed, Client
+from data_gen.records import content_id
+
+ROLE = "reward"
+_FIELDS = "culture", "norm", "prompt", "response"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rubrics:
+    """Replies are stored in `folder`, and count against the budget of `llm` over the whole run.
+
+    Each rubric's weight moves in a line from `weights` to `final_weights`, if there are those.
+    """
+
+    names: Sequence[str]
+    weights: Sequence[float]
+    final_weights: Sequence[float]
+    llm: ConfigDict
+    folder: epath.Path
+
+    def fingerprint(self) -> str:
+        """Of the judge and the prompts. It refuses any that could not work."""
+        role = Client(self.llm, self.folder, roles=[ROLE]).roles[ROLE]
+        blank = dict.fromkeys(_FIELDS, "")
+        prompts = (_agent(name).render(self.llm.prompts, **blank) for name in self.names)
+        return content_id(role.model, *prompts)
+
+    def __call__(
+        self, examples: Sequence[Example], outputs: Sequence[Sequence[Output]], progress: float
+    ) -> dict[str, np.ndarray]:
+        """Each rubric's weighted [B, G] term, from scores scaled to [0, 1].
+
+        Only valid outputs are judged. One whose call fails gets its group's mean, so that the
+        endpoint's fault is neither rewarded nor punished.
+        """
+        agents = list(map(_agent, self.names))
+        scores = np.full((len(agents), len(outputs), len(outputs[0])), np.nan, np.float32)
+        places = [(n, b, g) for n, b, g in np.ndindex(scores.shape) if outputs[b][g].valid]
+
+        async def score(client: Client, n: int, b: int, g: int) -> float | None:
+            e, answer = examples[b], outputs[b][g].answer
+            values = dict(zip(_FIELDS, (e.culture, e.norm, e.prompt, answer), strict=True))
+            try:
+                return ((await agents[n](client, role=ROLE, **values)).score - 1) / 4
+            except CallFailed:
+                return None
+
+        @blocking
+        async def score_all() -> list[float | None]:
+            async with Client(self.llm, self.folder, roles=[ROLE]) as client:
+                return await client.map(lambda place: score(client, *place), places)
+
+        found = on_leader(score_all)
+        if found and all(value is None for value in found):
+            raise InputError(
+                f"llm.roles.{ROLE} gave no usable score for any of a step's {len(found)} requests. "
+                "Choose another model, or raise its max_tokens."
+            )
+        for place, value in zip(places, found, strict=True):
+            scores[place] = value
+        known = np.isfinite(scores)
+        means = np.nansum(scores, -1, keepdims=True) / np.maximum(known.sum(-1, keepdims=True), 1)
+        first, last = np.array([self.weights, self.final_weights or self.weights])
+        terms = np.where(known, scores, means) * (first + progress * (last - first))[:, None, None]
+        return {
+            f"rubric/{a.name}": t.astype(np.float32) for a, t in zip(agents, terms, strict=True)
+        }
+
+
+def _agent(name: str) -> Agent[Appropriateness]:
+    ours = {path.stem: path for path in Path(__file__).parent.glob("[!_]*.jinja")}
+    template = ours.get(name, Path(name).expanduser())
+    if not template.is_file():
+        raise InputError(
+            f"grpo.rubrics holds {name!r}. Give a template's file, or {', '.join(sorted(ours))}."
+        )
+    return Agent(template, Appropriateness)

@@ -1,0 +1,95 @@
+"""The trials that a config's `sweep` block asks for.
+
+    config.sweep = {"grid": {"grpo": {"ngs_weight": (0.0, 0.1, 0.2)}}, "seeds": (0, 1)}
+
+The grid is nested as the config is. `variants` holds further axes, whose points have names and
+may each set several keys: `{"reward": {"crisp": {}, "general": {"grpo": {...}}}}`.
+"""
+
+import copy
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from crisp_jax.workdir.sweep import MAX_RUNS
+from data_gen.common.errors import InputError
+from data_gen.common.settings import flatten
+from data_gen.records import content_id
+
+_KEYS = "grid", "variants", "seeds", "figures", "published"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One point of the sweep. `name` is its folder, and `overrides` go by dotted key."""
+
+    name: str
+    overrides: dict[str, Any]
+    seed: int
+    variants: dict[str, str] = dataclasses.field(default_factory=dict)  # By axis.
+
+
+def list_trials(config: ConfigDict) -> list[Trial]:
+    """Every combination of the variants and the grid's values, with every seed."""
+    block = config.get("sweep")
+    if not isinstance(block, ConfigDict) or set(block) - set(_KEYS):
+        raise InputError(
+            f"A sweep's config has a `sweep` block with some of {', '.join(_KEYS)}, and nothing "
+            "else in it. Try --config sweep_planted, or copy that file."
+        )
+    nested, variants = block.to_dict().get("grid", {}), _variants(block)
+    if not isinstance(nested, dict):
+        raise InputError('Nest sweep.grid as the config is: {"grpo": {"ngs_weight": (0.0, 0.1)}}.')
+    grid = dict(flatten(nested))
+    if "seed" in grid:
+        raise InputError("sweep.grid has a seed. List seeds in sweep.seeds.")
+    axes = {**grid, "seed": block.get("seeds", (config.seed,))}
+    for key, values in axes.items():
+        if not isinstance(values, tuple | list) or not values:
+            raise InputError(f"The sweep's {key} is {values!r}. Give a tuple, such as (0, 1).")
+    if (count := math.prod(map(len, [*axes.values(), *variants.values()]))) > MAX_RUNS:
+        raise InputError(f"The sweep has {count} trials. Split it into {MAX_RUNS} or fewer.")
+    trials = {}
+    for names in itertools.product(*variants.values()):
+        chosen = dict(zip(variants, names, strict=True))
+        fixed = {k: v for axis, name in chosen.items() for k, v in flatten(variants[axis][name])}
+        for *values, seed in itertools.product(*axes.values()):
+            applied = config_with(config, fixed | dict(zip(grid, values, strict=True)), seed)
+            swept = {key: applied[key] for key in grid}  # As the config's types: 0 is 0.0.
+            name = folder_name(chosen | swept | {"seed": seed})
+            trials[name] = Trial(name, fixed | swept, seed, chosen)
+    return list(trials.values())
+
+
+def _variants(block: ConfigDict) -> dict[str, dict[str, Any]]:
+    def is_named(level: Any) -> bool:
+        return isinstance(level, dict) and all(isinstance(x, dict) for x in level.values())
+
+    axes = block.to_dict().get("variants", {})
+    if not (is_named(axes) and all(points and is_named(points) for points in axes.values())):
+        raise InputError("Give sweep.variants as {AXIS: {NAME: {nested overrides}}}.")
+    return axes
+
+
+def folder_name(settings: Mapping[str, Any]) -> str:
+    """A folder's name that stays the same when the grid grows."""
+    text = ",".join(f"{key}={value}" for key, value in sorted(settings.items()))
+    safe = re.sub(r"[^A-Za-z0-9_.,=-]+", "-", text)[:120]
+    return text if safe == text else f"{safe}-{content_id(text)[:8]}"
+
+
+def config_with(config: ConfigDict, overrides: Mapping[str, Any], seed: int) -> ConfigDict:
+    own = copy.deepcopy(config).unlock()
+    del own.sweep
+    own.lock()
+    for key, value in {**overrides, "seed": seed}.items():
+        try:
+            own.update_from_flattened_dict({key: value})
+        except (KeyError, AttributeError, TypeError) as error:
+            raise InputError(f"The sweep can't set {key} to {value!r}: {error}") from error
+    return own
