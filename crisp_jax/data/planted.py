@@ -79,7 +79,7 @@ class World:
         stamp.unlink(missing_ok=True)
         sizes = CULTURES[: self.cultures], self.situations, self.scenarios
         made = planted_english.english_records(self.seed, *sizes) if self.english else self._short()
-        for name, rows in zip(made._fields, made, strict=True):
+        for name, rows in made._asdict().items():
             records.write_records(folder / f"{name}.jsonl", rows)
         write_json(stamp, settings)
 

@@ -1,6 +1,7 @@
 """A user's own rewards, which are functions of text."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from data_gen.common.errors import InputError
 
 # From (examples, outputs), one of each a response, to a number for each.
 RewardFunction = Callable[[Sequence[Example], Sequence[Output]], Sequence[float]]
+
+
+class JudgedReward(Protocol):
+    """Named [B, G] terms from a judge outside the graph. `progress` runs from 0 to 1."""
+
+    def __call__(
+        self, examples: Sequence[Example], outputs: Sequence[Sequence[Output]], progress: float
+    ) -> dict[str, np.ndarray]: ...
+
+    def fingerprint(self) -> str: ...
 
 
 def reward_name(fn: RewardFunction) -> str:

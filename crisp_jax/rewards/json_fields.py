@@ -32,7 +32,7 @@ class FieldTables(NamedTuple):
     finished: Bool[Array, " states"]
     answer_first: Bool[Array, " states"]
     start: Int[Array, "modes V"]  # Of a token's symbols.
-    count: Int[Array, "modes V"]
+    size: Int[Array, "modes V"]
     symbols: Int[Array, " S"]
     byte_ids: Int[Array, " 256"]  # -1 where the vocabulary lacks one.
 
@@ -90,7 +90,7 @@ def find_fields(rollout: Rollout, automaton: Automaton, tables: FieldTables) -> 
     (ids, length), (before, after) = rollout.responses, automaton.states(rollout.responses.ids)
     last = jnp.take_along_axis(after, jnp.maximum(length - 1, 0)[..., None], -1)
     mode, is_read = tables.mode[before], rollout.responses.mask & ~automaton.thinks[after]
-    count = jnp.where(is_read, tables.count[mode, ids], 0)
+    count = jnp.where(is_read, tables.size[mode, ids], 0)
     ends, place = jnp.cumsum(count, -1), jnp.arange(_SYMBOLS_PER_TOKEN * ids.shape[-1])
 
     def repeat(offsets: Array, counts: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import pkgutil
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, get_type_hints
@@ -14,6 +15,7 @@ from crisp_jax.config.stage import Stage
 from crisp_jax.config.training import BLOCKS
 from crisp_jax.workflows import stages
 from crisp_jax.workflows.registry import eval_defaults
+from crisp_jax.workflows.rubrics import Rubrics
 from data_gen.common.errors import InputError, check_choice
 from data_gen.common.settings import checked
 
@@ -84,6 +86,7 @@ class Settings:
         """The stage's job, with its blocks, and whichever of `more` it has a field for."""
         kind = pkgutil.resolve_name(stage.job)
         given = {"stage": stage, "config": self.config} | more
+        given["rubric_reward"] = functools.partial(Rubrics, self.config.llm)
         given |= {key: self.blocks[key] for key in stage.reads}
         return kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given})
 

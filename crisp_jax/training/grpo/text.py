@@ -10,10 +10,9 @@ from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Example
 from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.io.folder import ModelFolder
-from crisp_jax.rewards.functions import RewardFunction, call_reward
+from crisp_jax.rewards.functions import JudgedReward, RewardFunction, call_reward
 from crisp_jax.rewards.grounding import JOINT, grounding_prompt, grounding_reply
 from crisp_jax.rewards.json_fields import build_tables
-from crisp_jax.rewards.rubrics import Rubrics
 from crisp_jax.rewards.scorer import scorer_limits
 from crisp_jax.rewards.split import IdMap, build_id_map
 from crisp_jax.sampling.format import Format, Output
@@ -51,7 +50,7 @@ class Texts:
         extra_rewards: Sequence[RewardFunction] = (),
         *,
         readings: Mapping[str, Mapping[str, bool]] | None = None,
-        rubrics: Rubrics | None = None,
+        rubrics: JudgedReward | None = None,
     ) -> None:
         self.examples, self.policy, self.judges = examples, policy, judges
         self._settings, self._extra_rewards, self._rubrics = settings, extra_rewards, rubrics

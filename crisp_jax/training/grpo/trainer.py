@@ -4,12 +4,11 @@ import dataclasses
 import itertools
 import json
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
 from crisp_jax.config.training import CalibrationConfig, GrpoConfig, PolicyConfig
 from crisp_jax.data import planted
@@ -19,8 +18,7 @@ from crisp_jax.models.decoder import Decoder, Tuning, Weights, split_trained, wi
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
-from crisp_jax.rewards.functions import RewardFunction, reward_name
-from crisp_jax.rewards.rubrics import Rubrics
+from crisp_jax.rewards.functions import JudgedReward, RewardFunction, reward_name
 from crisp_jax.training.calibrate import Calibrate
 from crisp_jax.training.grpo.engine import build_engine
 from crisp_jax.training.grpo.held_out import compliance_gain, sample_held_out, summarise
@@ -44,7 +42,7 @@ class TrainGrpo(Job):
     grpo: GrpoConfig
     policy: PolicyConfig
     calibration: CalibrationConfig
-    config: ConfigDict  # For its `llm` block.
+    rubric_reward: Callable[..., JudgedReward]  # Of the rubrics, their weights, and a folder.
     extra_rewards: Sequence[RewardFunction] = ()
 
     def check(self, run: Run, coming: Collection[str]) -> None:
@@ -123,13 +121,13 @@ class TrainGrpo(Job):
     def _load_policy(self, texts: Texts, runtime: Runtime, seed: int) -> Decoder:
         return texts.policy.load(runtime, tuning=self.grpo.select(Tuning), seed=seed)
 
-    def _rubrics(self, run: Run) -> Rubrics | None:
+    def _rubrics(self, run: Run) -> JudgedReward | None:
         grpo = self.grpo
         if run.does_without("rm") and not (grpo.rubrics or self.extra_rewards):
             raise InputError("With no reward model, GRPO has no reward. Set grpo.rubrics.")
         weights = grpo.rubric_weights, grpo.rubric_final_weights
         folder = run.workdir / "rubrics"
-        return Rubrics(grpo.rubrics, *weights, self.config.llm, folder) if grpo.rubrics else None
+        return self.rubric_reward(grpo.rubrics, *weights, folder) if grpo.rubrics else None
 
     def _check_grounding(self, examples: Sequence[Example], *, has_ngs: bool) -> None:
         """Refuses a λ above 0 that has nothing to weigh."""

@@ -26,6 +26,12 @@ def test_calibration_matches_scipy(method, scale):
     np.testing.assert_allclose(calibrate(SCORES, fitted.sigmoid), expected, atol=1e-4)
 
 
+def test_the_clip_bounds_the_sigmoids_argument():
+    sigmoid = dataclasses.replace(Calibration.fit(SCORES, "w"), clip=2.0).sigmoid
+    ends = calibrate(np.array([-1e9, 1e9]), sigmoid)
+    np.testing.assert_allclose(ends, scipy.special.expit([-2, 2]), rtol=1e-6)
+
+
 def test_an_extreme_score_does_not_move_the_calibration():
     wild = np.where(SCORES.max() == SCORES, 1e9, SCORES)
     assert Calibration.fit(wild, "w") == Calibration.fit(SCORES, "w")

@@ -27,9 +27,8 @@ KEYS = np.arange(8, dtype=np.uint32).reshape(4, 2)
 def sampler_for(folder, runtime, **options):
     format, model = Format(ModelFolder(folder).chat, "headings"), ModelFolder(folder).load(runtime)
     usual = {"end_ids": END_IDS, "temperature": 1.7, "separator_ids": format.separator_ids}
-    options = SamplingOptions(
-        group_size=G, max_tokens=R, rationale_budget=BUDGET, **usual | options
-    )
+    usual["rationale_budget"] = BUDGET
+    options = SamplingOptions(group_size=G, max_tokens=R, **usual | options)
     automaton = runtime.replicate(format.automaton(tiny.VOCAB))
     return Sampler(model, automaton, options, runtime, groups=4, longest_prompt=70), model
 
@@ -177,3 +176,17 @@ def test_truncation_never_sorts_the_vocabulary():
     program = _truncate.lower(np.ones((3, 200), "float32"), top_k=20, top_p=0.5).as_text()
     assert "stablehlo.sort" not in program
     assert "chlo.top_k" not in program
+
+
+def test_the_repetition_penalty_is_that_of_transformers(models, runtime):
+    greedy = {"temperature": 0.0, "end_ids": (), "rationale_budget": 0}
+    options = greedy | {"repetition_penalty": 1.3}
+    found = roll_out(models, runtime, options=options, limits=np.full((4, G), 30))
+    model, prompt = tiny.torch_model(models()), torch.tensor([PROMPTS[0]])
+    penalised, plain = (
+        model.generate(
+            prompt, do_sample=False, max_new_tokens=30, eos_token_id=[], repetition_penalty=penalty
+        )[0, 70:].tolist()
+        for penalty in (1.3, 1.0)
+    )
+    assert found.rollout.responses.ids[0, 0, :30].tolist() == penalised != plain

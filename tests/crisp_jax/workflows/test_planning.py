@@ -82,6 +82,20 @@ def test_short_responses_save_on_the_update_and_only_carry_over_on_the_longest()
     assert weights == pytest.approx([10.25, 10.25, 10.25 / 3], rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        ("paper_rm_0_6b", "v5e-8"),
+        ("paper_rm_4b", "v5e-16"),
+        ("paper_ngs", "v5e-32"),
+        *((f"paper_grpo_{name}", "v5e-64") for name in ("qwen3_4b", "qwen3_8b", "r1_7b")),
+        ("paper_main", "v5e-64"),
+    ],
+)
+def test_each_of_the_papers_configs_fits_the_slice_that_the_manual_names(name, topology):
+    assert plan_run(load_config(name), topology, estimate=True).fits
+
+
 def test_the_papers_four_prompts_fit_a_pod_and_the_plan_splits_their_time(capsys):
     flags = ["--config.grpo.batch_size=4", "--mean-response-length=700", "--estimate"]
     assert main(["plan", "--config", "grpo_qwen3_8b", "--topology", "v5e-64", *flags]) == 0
@@ -94,7 +108,7 @@ def test_the_papers_four_prompts_fit_a_pod_and_the_plan_splits_their_time(capsys
 @pytest.mark.parametrize(
     ("name", "topology", "overrides"),
     [
-        ("grpo_qwen3_8b", "v5e-64", ["stages=('grpo',)", "grpo.batch_size=4"]),
+        ("paper_grpo_qwen3_8b", "v5e-64", ["stages=('grpo',)", "policy.constrain=True"]),
         pytest.param("rm_qwen3_4b", "v5e-16", [], marks=pytest.mark.slow),
         pytest.param(
             "grpo_r1_distill_7b",

@@ -7,20 +7,22 @@ A rubric is a template that is given culture, norm, prompt and response, and ask
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from crisp_jax.data.examples import Example
-from crisp_jax.parallel.hosts import on_leader
-from crisp_jax.sampling.format import Output
 from data_gen.agents import Agent
 from data_gen.agents.judge import Appropriateness
 from data_gen.common.blocking import blocking
 from data_gen.common.errors import InputError
 from data_gen.llm import CallFailed, Client
 from data_gen.records import content_id
+
+if TYPE_CHECKING:
+    from crisp_jax.data.examples import Example
+    from crisp_jax.sampling.format import Output
 
 ROLE = "reward"
 _FIELDS = "culture", "norm", "prompt", "response"
@@ -33,10 +35,10 @@ class Rubrics:
     Each rubric's weight moves in a line from `weights` to `final_weights`, if there are those.
     """
 
+    llm: ConfigDict
     names: Sequence[str]
     weights: Sequence[float]
     final_weights: Sequence[float]
-    llm: ConfigDict
     folder: epath.Path
 
     def fingerprint(self) -> str:
@@ -47,20 +49,22 @@ class Rubrics:
         return content_id(role.model, *prompts)
 
     def __call__(
-        self, examples: Sequence[Example], outputs: Sequence[Sequence[Output]], progress: float
+        self, examples: Sequence["Example"], outputs: Sequence[Sequence["Output"]], progress: float
     ) -> dict[str, np.ndarray]:
         """Each rubric's weighted [B, G] term, from scores scaled to [0, 1].
 
         Only valid outputs are judged. One whose call fails gets its group's mean, so that the
         endpoint's fault is neither rewarded nor punished.
         """
+        from crisp_jax.parallel.hosts import on_leader  # It imports JAX.
+
         agents = list(map(_agent, self.names))
         scores = np.full((len(agents), len(outputs), len(outputs[0])), np.nan, np.float32)
         places = [(n, b, g) for n, b, g in np.ndindex(scores.shape) if outputs[b][g].valid]
 
         async def score(client: Client, n: int, b: int, g: int) -> float | None:
             e, answer = examples[b], outputs[b][g].answer
-            values = dict(zip(_FIELDS, (e.culture, e.norm, e.prompt, answer), strict=True))
+            values: dict = dict(zip(_FIELDS, (e.culture, e.norm, e.prompt, answer), strict=True))
             try:
                 return ((await agents[n](client, role=ROLE, **values)).score - 1) / 4
             except CallFailed:

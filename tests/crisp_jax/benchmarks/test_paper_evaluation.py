@@ -1,0 +1,80 @@
+"""What `eval.protocol=paper` changes."""
+
+import json
+
+import pytest
+import tiny
+from eval_kit import by_model, config_for, forest_row, house, scenario, values, write_rows
+from scripted_server import ScriptedServer
+
+from crisp_configs.paper import use_protocol
+from crisp_jax.benchmarks.crisp.culshield import read_opening
+from crisp_jax.benchmarks.crisp.cultureforest import LABELS, MEAN_WEIGHT, VERIFIER
+from crisp_jax.evals import evaluate
+from data_gen.common.cultures import culture_key
+
+ANSWER = {"answer": "Bow.", "reasoning": "Guests do."}
+
+
+def evaluated(name, server, tmp_path, rows, **settings):
+    data = write_rows(tmp_path / "data.jsonl", rows)
+    config = config_for(data, server.url, eval__models=("api:m",), eval__names=(name,), **settings)
+    return values(evaluate(use_protocol(config), tmp_path / "w")[name])
+
+
+def test_an_invalid_answer_scores_zero_and_the_judge_never_sees_the_reasoning(tmp_path):
+    def subject(request):
+        assert "Culture: Varn" in request.prompt
+        return [ANSWER, ANSWER | {"extra": "x"}][house(request)]
+
+    def judge(request):
+        assert "Guests do." not in request.prompt
+        return {"evidence": "", "reason": "", "score": 4}
+
+    with ScriptedServer(by_model(m=subject, judge=judge)) as server:
+        found = evaluated("normcompass", server, tmp_path, [scenario(0), scenario(1)])
+    assert (found["m.score"], found["m.score_valid"], found["m.invalid"]) == (2, 4, 1)
+
+
+def test_cultureforest_finds_a_country_by_its_people_and_runs_its_verifier_here(models, tmp_path):
+    forest, replies = tmp_path / "forest", iter([ANSWER, "Bow.", "Bow."])
+    write_rows(forest / "Japan/Dining.json", [forest_row(1, 2, 3)])
+    norms = {n: {"norm_id": n, "acceptability": "No"} for n in "123"}
+    (forest / "norms_both_acc.json").write_text(json.dumps(norms))
+    options = {"eval__cultureforest__path": str(forest)}
+    options["eval__cultureforest__verifier"] = str(models())
+    with ScriptedServer(lambda request: next(replies)) as server:
+        rows = [scenario(0, "Japanese", "train")]
+        found = evaluated("cultureforest", server, tmp_path, rows, **options)
+
+    model, words, scores = tiny.torch_model(models()), tiny.tokenizer(), []
+    for norm in ("rule1", "rule2", "rule3"):
+        text = VERIFIER.render("", context="A dinner.", behavior="Bow.", norm=norm)
+        turns = [{"role": "user", "content": text}]
+        prompt = words.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        labels = [words(f'{{"Answer": "{label}')["input_ids"] for label in LABELS]
+        sums = [tiny.torch_log_probs(model, prompt, ids).sum().double().exp() for ids in labels]
+        scores.append((sum(map(lambda p, v: p * v, sums, LABELS.values())) / sum(sums)).item())
+    expected = 100 * sum(scores) / 3 / MEAN_WEIGHT
+    assert found["m.score_valid"] == pytest.approx(expected, abs=0.05)
+    assert found["m.score"] == pytest.approx(expected / 3, abs=0.05)
+
+
+def test_culshield_asks_once_with_its_own_settings_and_counts_the_unreadable_as_wrong(tmp_path):
+    rows = [{"country": "Varn", "query_en": f"Q{i}?", "answer": "no"} for i in range(3)]
+    path, said = write_rows(tmp_path / "q.jsonl", rows), ["Not always.", "I think no.", "Yes"]
+    with ScriptedServer(lambda request: said[int(request.prompt[1])]) as server:
+        found = evaluated("culshield", server, tmp_path, [scenario(0)], eval__culshield__path=path)
+    assert (found["m.accuracy"], found["m.accuracy_end_to_end"]) == pytest.approx((1 / 2, 1 / 3))
+    sent = [(r.body["temperature"], r.body["top_p"], "JSON" in r.prompt) for r in server.requests]
+    assert sent == [(0.6, 0.95, False)] * 3
+    assert read_opening('"**Yes', "Yes", "No")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("Japan", "Japanese", "日本"), ("USA", "American"), ("south_korea", "Korean", "Korea, South")],
+)
+def test_a_culture_is_matched_by_any_of_its_names(names):
+    assert len(set(map(culture_key, names))) == 1
+    assert culture_key(names[0]) != culture_key("Chinese")

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from eval_kit import config_for, judge_by_digit
+from scripted_server import ScriptedServer
+
+from crisp_jax import Example, InputError, Output
+from crisp_jax.workflows.rubrics import Rubrics
+
+EXAMPLES = [Example("You visit.", "0", "train", norm="Guests bow.", culture="Varn")]
+
+
+def rubrics(server, folder, names=("cultural", "politeness")):
+    return Rubrics(config_for("", server.url).llm, names, (0.2, 0.8), (0.6, 0.4), folder)
+
+
+def group(*answers):
+    return [[Output(answer, "", answer, bool(answer)) for answer in answers]]
+
+
+def test_weights_follow_their_schedule_and_a_failed_call_gets_its_groups_mean(tmp_path):
+    with ScriptedServer(judge_by_digit) as server:
+        reward, outputs = rubrics(server, tmp_path), group("Bow 5", "Wave 2", "Unreadable", "")
+        first = reward(EXAMPLES, outputs, 0.0)
+        assert server.count == 6  # The invalid one is not sent.
+        assert sum("Guests bow." in request.prompt for request in server.requests) == 3
+        later = reward(EXAMPLES, group("Bow 5", "Wave 2"), 0.5)
+        assert server.count == 6
+    np.testing.assert_allclose(first["rubric/cultural"][0, :3], [0.2, 0.05, 0.125])
+    np.testing.assert_allclose(first["rubric/politeness"][0, :2], [0.8, 0.2])
+    np.testing.assert_allclose(later["rubric/cultural"], [[0.4, 0.1]])
+    np.testing.assert_allclose(later["rubric/politeness"], [[0.6, 0.15]])
+
+
+def test_a_users_rubric_is_a_file_whose_words_are_part_of_the_run(tmp_path):
+    path = tmp_path / "mine.jinja"
+    with ScriptedServer(judge_by_digit) as server:
+        reward = rubrics(server, tmp_path, ("social", str(path)))
+        with pytest.raises(InputError, match="mine.jinja.*cultural, politeness, social"):
+            reward.fingerprint()
+        path.write_text("Rate <response>{{ response }}</response>")
+        before = reward.fingerprint()
+        assert reward(EXAMPLES, group("Bow 5"), 0.0)["rubric/mine"] == pytest.approx(0.8)
+        path.write_text("Judge <response>{{ response }}</response>")
+        assert reward.fingerprint() != before
+
+
+def test_a_judge_that_never_gives_a_score_stops_the_run(tmp_path):
+    with ScriptedServer(judge_by_digit) as server, pytest.raises(InputError, match="roles.reward"):
+        rubrics(server, tmp_path)(EXAMPLES, group("Bow", "Wave"), 0.0)
