@@ -8,9 +8,7 @@ from crisp_jax.config.block import Amount, Block, Count, Size
 
 
 class EvalConfig(Block, frozen=True):
-    protocol: Literal["ours", "paper"] = (
-        "ours"  # Whose judge, sampling and rules for invalid output.
-    )
+    protocol: Literal["ours", "paper"] = "ours"  # Whose judge, sampling and rule for the invalid.
     names: tuple[str, ...] = ()  # The evaluations to run. Empty is all that have what they need.
     models: tuple[str, ...] = ()  # Those that answer. Empty is this workdir's policy and its start.
     reward_models: tuple[str, ...] = ()  # Those that score. Empty is this workdir's.

@@ -6,7 +6,6 @@ from etils import epath
 
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.report.runs import StoredRun
-from crisp_jax.statistics.estimates import Estimate
 from crisp_jax.workdir.sweep import SWEEP_FILE, read_index
 
 
@@ -23,7 +22,7 @@ def published_table(folder: epath.Path, runs: Sequence[StoredRun]) -> Table | No
                 cells: list[Cell] = [trial.name.replace(",", ", ")]
                 for (_, key), value in zip(index.figures, values, strict=True):
                     ours = figures.get(trial.name, {}).get(key)
-                    cells += [ours.estimate if ours else None, Estimate(value=float(value))]
+                    cells += [ours.estimate if ours else None, str(value)]
                 rows.append(cells)
     columns = [name for title, _ in index.figures for name in (title, "published")]
     return Table(title="Main figures", columns=["Trial", *columns], rows=rows)

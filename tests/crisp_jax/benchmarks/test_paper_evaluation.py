@@ -33,7 +33,7 @@ def test_an_invalid_answer_scores_zero_and_the_judge_never_sees_the_reasoning(tm
 
     with ScriptedServer(by_model(m=subject, judge=judge)) as server:
         found = evaluated("normcompass", server, tmp_path, [scenario(0), scenario(1)])
-    assert (found["m.score"], found["m.score_valid"], found["m.invalid"]) == (2, 4, 1)
+    assert (found["m.score"], found["m.score_valid_only"], found["m.invalid"]) == (2, 4, 1)
 
 
 def test_cultureforest_finds_a_country_by_its_people_and_runs_its_verifier_here(models, tmp_path):
@@ -56,7 +56,7 @@ def test_cultureforest_finds_a_country_by_its_people_and_runs_its_verifier_here(
         sums = [tiny.torch_log_probs(model, prompt, ids).sum().double().exp() for ids in labels]
         scores.append((sum(map(lambda p, v: p * v, sums, LABELS.values())) / sum(sums)).item())
     expected = 100 * sum(scores) / 3 / MEAN_WEIGHT
-    assert found["m.score_valid"] == pytest.approx(expected, abs=0.05)
+    assert found["m.score_valid_only"] == pytest.approx(expected, abs=0.05)
     assert found["m.score"] == pytest.approx(expected / 3, abs=0.05)
 
 

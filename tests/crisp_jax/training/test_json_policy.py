@@ -78,7 +78,7 @@ def test_a_random_policy_under_the_constraint_is_valid_and_has_torchs_masked_gra
 def test_each_scorer_reads_its_own_fields_and_an_invalid_output_gets_minus_five(models, runtime):
     step, state = start(models, runtime)
     rollout, format = jax.tree.map(np.array, sample(step, state)), step.texts.format
-    fields = [("Bow" + " and wait" * g, "guests" + " wait" * g) for g in range(G)]
+    fields = [("Bow" + " and wait" * g, "Bow" + " the" * g) for g in range(G)]
     for b, g in np.ndindex(2, G):
         ids = format.encode_output(*fields[g][::-1])
         ids = ids[: len(ids) - (g == 0)] + [step.texts.policy.end_ids[0]]  # The first has no "}".
@@ -105,7 +105,7 @@ def test_each_scorer_reads_its_own_fields_and_an_invalid_output_gets_minus_five(
 @pytest.mark.slow
 def test_a_response_that_is_carried_over_keeps_to_the_constraint(models):
     overrides = "grpo.max_staleness=2", "grpo.kl_weight=0.1", "policy.max_response_length=150"
-    step, state = start(models, tiny.runtime(1, 2, 2), *overrides)
+    step, state = start(models, tiny.runtime(slots=12), *overrides)
     logged = []
     for number in range(4):
         state, tally = step(state, number)

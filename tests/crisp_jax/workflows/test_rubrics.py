@@ -40,8 +40,8 @@ def test_a_users_rubric_is_a_file_whose_words_are_part_of_the_run(tmp_path):
         path.write_text("Rate <response>{{ response }}</response>")
         before = reward.fingerprint()
         assert reward(EXAMPLES, group("Bow 5"), 0.0)["rubric/mine"] == pytest.approx(0.8)
-        path.write_text("Judge <response>{{ response }}</response>")
-        assert reward.fingerprint() != before
+        (other := tmp_path / "other.jinja").write_text("Judge {{ response }}")
+        assert rubrics(server, tmp_path, ("social", str(other))).fingerprint() != before
 
 
 def test_a_judge_that_never_gives_a_score_stops_the_run(tmp_path):
