@@ -122,6 +122,7 @@ _GIFT = Situation(
 SITUATIONS = (_GREETING, _GIFT)
 _PEOPLE = ("teacher", "doctor", "baker", "farmer", "nurse", "student", "tailor", "driver")
 _VAGUE_ANSWER = "Be polite."
+_FILLERS = ("", "", "", "it", "care", "that", "time", "them", "one", "food", "go", "say", "hello")
 _VAGUE_REASONS = ("Good manners matter.", "It is polite.")
 
 
@@ -135,6 +136,7 @@ class Records(NamedTuple):
 class _Scene:
     situation: Situation
     actions: Sequence[str]  # The right one of each culture, in their order.
+    elsewhere: Sequence[str]  # Likewise, an answer that is right in the other situation.
     fields: dict[str, str]
 
 
@@ -143,18 +145,20 @@ def english_records(seed: int, cultures: Sequence[str], situations: int, scenari
     rng, made = random.Random(seed), Records([], [], [])
     for scene in _scenes(rng, len(cultures), situations, scenarios):
         situation, offered = scene.situation, list(dict.fromkeys(scene.actions))
-        for culture, right in zip(cultures, scene.actions, strict=True):
+        for culture, right, elsewhere in zip(cultures, scene.actions, scene.elsewhere, strict=True):
             row = scene.fields | {"culture": culture, "norm": situation.norm.format(right)}
             wording = rng.choice(situation.answers)
             answers = [(wording.format(action), 5 if action == right else 1) for action in offered]
-            answers.append((_stray(rng, situation, offered), 1))
+            strays = _stray(rng, wording, offered), rng.choice([elsewhere] * 3 + [_VAGUE_ANSWER])
+            answers += [(text, 1) for text in strays]
             responses = [{"text": text, "score": score} for text, score in answers]
             made.scored.append(records.ScoredScenario(**row, responses=responses))  # type: ignore[arg-type]
             wrong = rng.choice([action for action in offered if action != right])
             for reason, is_grounded in (
                 (situation.reason.format(right), True),
                 (situation.reason.format(wrong), False),
-                (rng.choice([*_VAGUE_REASONS, _stray(rng, situation, offered)]), False),
+                (_stray(rng, situation.reason, offered), False),
+                (rng.choice([*_VAGUE_REASONS, elsewhere]), False),
             ):
                 labelled = {"rationale": reason, "grounded": is_grounded}
                 answer = {"answer": rng.choice(answers)[0]}  # It says nothing of the label.
@@ -176,27 +180,22 @@ def english_records(seed: int, cultures: Sequence[str], situations: int, scenari
 def _scenes(rng: random.Random, cultures: int, situations: int, count: int) -> Iterator[_Scene]:
     held = round(_HELD_OUT_SHARE * count)
     counts = {"train": count - held - held // 2, "validation": held // 2, "test": held}
-    for situation in SITUATIONS[:situations]:
+    right = {}
+    for situation in SITUATIONS:
         choices = situation.actions[:cultures]
-        actions = list(
-            itertools.islice(itertools.cycle(rng.sample(choices, len(choices))), cultures)
-        )
+        right[situation] = (rng.sample(choices, len(choices)) * cultures)[:cultures]
+    for situation, other in zip(SITUATIONS[:situations], SITUATIONS[::-1], strict=False):
         for split, part in _SPLITS.items():
             every = list(
                 itertools.product(situation.scenes[part], _PEOPLE, situation.questions[part])
             )
             for scene, person, question in rng.sample(every, min(counts[split], len(every))):
                 fields = {"scenario": scene.format(person), "question": question, "split": split}
-                yield _Scene(situation, actions, fields)
+                elsewhere = [rng.choice(other.answers).format(action) for action in right[other]]
+                yield _Scene(situation, right[situation], elsewhere, fields)
 
 
-def _stray(rng: random.Random, situation: Situation, offered: Sequence[str]) -> str:
-    """No action, two, or another situation's. GRPO abuses a scorer that has never seen such."""
-    other = rng.choice([each for each in SITUATIONS if each is not situation])
-    return rng.choice(
-        [
-            _VAGUE_ANSWER,
-            rng.choice(situation.answers).format(" and ".join(rng.sample(offered, 2))),
-            rng.choice(other.answers).format(rng.choice(other.actions)),
-        ]
-    )
+def _stray(rng: random.Random, wording: str, offered: Sequence[str]) -> str:
+    """No action, or two. A scorer that has never seen such pays for them, and GRPO finds that."""
+    filler = rng.choice(_FILLERS) if rng.random() < 0.8 else " and ".join(rng.sample(offered, 2))
+    return wording.format(filler).replace(" .", ".")
