@@ -7,6 +7,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "crisp_jax" / "__init__.py").read_text())
+DATASETS = ["datasets>=4,<6"]
 MINING = ["onnxruntime>=1.20,<2", "presidio-analyzer>=2.2.366,<3", "spacy>=3.8,<3.9"]
 INTERACTION = ["statsmodels>=0.14.5,<1"]
 
@@ -39,6 +40,7 @@ setup(
     install_requires=[
         "absl-py>=2.3,<3",
         "array-record>=0.10,<1",
+        "chardet>=7.8,<8",
         "countryinfo>=1.0.1,<2",
         "etils[epath,epath-gcs]>=1.15,<2",
         "filelock>=3.15,<5",
@@ -58,6 +60,7 @@ setup(
         "openpyxl>=3.1.5,<4",
         "optax>=0.2.9,<0.3",
         "orbax-checkpoint>=0.12.13,<0.13",
+        "pyarrow>=21",
         "pydantic>=2.12,<3",
         "safetensors>=0.8,<1",
         "scipy>=1.14,<2",
@@ -72,13 +75,16 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda13]"],
+        "datasets": DATASETS,
         "mining": MINING,
         "interaction": INTERACTION,
         "test": [
+            *DATASETS,
             *MINING,
             *INTERACTION,
             "gguf",
             "hypothesis",
+            "peft",
             "pytest",
             "pytest-xdist",
             "pyyaml",

@@ -5,6 +5,7 @@ import data_gen.common.errors
 
 from .data.culture import with_culture as with_culture
 from .data.examples import Example as Example
+from .data.examples import from_rows as from_rows
 from .parallel.hosts import Preempted as Preempted
 from .parallel.hosts import start_hosts as start_hosts
 from .rewards.functions import RewardFunction as RewardFunction

@@ -11,3 +11,4 @@ from .mining.questions import write_questions as write_questions
 from .stages.config import data_config as data_config
 from .stages.pipeline import estimate_cost as estimate_cost
 from .stages.pipeline import make_dataset as make_dataset
+from .stages.review import review_dataset as review_dataset

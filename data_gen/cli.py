@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import data_gen
 from data_gen.common.errors import InputError
-from data_gen.common.terminal import escape_unprintable
+from data_gen.common.terminal import escape_unprintable, reader_may_leave
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -82,6 +82,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--dry-run", action="store_true", help="estimate calls, tokens and cost, and stop"
         )
+    summary = "write a sheet of scenarios and scores, and read its changes back"
+    command = commands.add_parser("review", help=summary, description=summary)
+    command.add_argument("--workdir", required=True, help="that of `run`")
+    command.add_argument("--sheet", default="", help="an .xlsx or .csv; by default in the workdir")
     for name, task in _TASKS.items():
         command = commands.add_parser(
             name, help=task.summary, description=task.summary, epilog=_EPILOG
@@ -105,18 +109,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(rest)
     if unknown:
         parser.error(f"there is no option {unknown[0]!r}. {' '.join(_SETTINGS.split())}")
+    if overrides and args.command == "review":
+        parser.error(f"this command has no config, so it can't take {overrides[0]}")
     if not (args.workdir or args.dry_run):
         parser.error("say where to write, with --workdir FOLDER")
     logging.basicConfig(format="%(message)s")
     try:
-        config = load_config(args.config, overrides)
-        stages = None if args.command == "run" else [args.command]
-        if args.command in _TASKS:
-            _run_task(_TASKS[args.command], config, args.workdir)
-        elif args.dry_run:
-            _estimate(config, stages)
-        else:
-            _run_stages(config, args.workdir, stages)
+        with reader_may_leave():
+            _run(args, overrides)
     except InputError as error:
         print(f"crisp-data: {error}", file=sys.stderr)
         return 2
@@ -126,10 +126,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run_task(task: _Task, config: Any, workdir: str) -> None:
-    for label, count in getattr(data_gen, task.function)(config, workdir).items():
+def _run(args: argparse.Namespace, overrides: Sequence[str]) -> None:
+    if args.command == "review":
+        _print_counts(data_gen.review_dataset(args.workdir, args.sheet))
+        print("Write accept or reject under decision, edit texts or scores, and run this again.")
+        return
+    config = load_config(args.config, overrides)
+    stages = None if args.command == "run" else [args.command]
+    if task := _TASKS.get(args.command):
+        _print_counts(getattr(data_gen, task.function)(config, args.workdir))
+        print(f"In {args.workdir}: {task.outputs}")
+    elif args.dry_run:
+        _estimate(config, stages)
+    else:
+        _run_stages(config, args.workdir, stages)
+
+
+def _print_counts(counts: dict[str, int]) -> None:
+    for label, count in counts.items():
         print(f"{count:>9,}  {label}")
-    print(f"In {workdir}: {task.outputs}")
 
 
 def _estimate(config: Any, stages: list[str] | None) -> None:
@@ -138,7 +153,8 @@ def _estimate(config: Any, stages: list[str] | None) -> None:
     print(card.markdown_table(data_gen.estimate_cost(config, stages=stages)))
     print(
         f"\nThis assumes {plan.MEAN_ROUNDS} rounds a draft and {plan.KEPT_SHARE:.0%} kept. "
-        "Reasoning tokens come on top.\nDollars need llm.input_price and llm.output_price."
+        "Reasoning tokens come on top.\nDollars need llm.input_price and llm.output_price. "
+        "With llm.batch=True they are half."
     )
 
 

@@ -1,5 +1,6 @@
 """Keeps every test off the cloud, and gives this process eight simulated devices."""
 
+import logging
 import os
 import signal
 from importlib.metadata import version
@@ -26,6 +27,19 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither process is left alone with one at the end."""
     longest = "test_learning.py", "test_two_hosts.py", "test_eval_planted.py", "test_docs_run.py"
     items.sort(key=lambda item: item.path.name not in longest)
+
+
+@pytest.fixture
+def warnings_logged():
+    """The packages' warnings as they come. A command's handlers of earlier tests are let go."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    loggers = [logging.getLogger(name) for name in ("crisp_jax", "data_gen")]
+    for logger in loggers:
+        logger.handlers = [handler]
+    yield messages
+    for logger in loggers:
+        logger.removeHandler(handler)
 
 
 @pytest.fixture

@@ -20,11 +20,11 @@ def get_config() -> ConfigDict:
     for scorer in (config.rm, config.ngs):
         scorer.update(model=MODEL, layers=8, train_layers=7, batch_size=3, eval_every=0)
         scorer.update(learning_rate=2e-4, schedule="linear", epochs=1)
+    config.rm.epochs = 2
     config.policy.update(model=MODEL, instruction="", max_response_length=28)
     config.sft.update(train_layers=8, batch_size=2, steps=24, learning_rate=3e-4)
     config.sft.update(warmup_share=0.01, eval_every=0, eval_prompts=2)
-    config.calibration.temperature = 3.0  # Most scored answers are wrong, so their IQR is narrow.
     config.grpo.update(train_layers=16, batch_size=6, responses=6 * 8 * 72, ngs_weight=0.2)
-    config.grpo.update(learning_rate=4e-5, kl_weight=0.0, eval_every=0)
+    config.grpo.update(learning_rate=4e-5, kl_weight=0.1, signal_threshold=0.1, eval_every=0)
     config.eval.names = ("pairs",)
     return config

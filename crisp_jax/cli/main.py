@@ -12,7 +12,7 @@ import crisp_jax
 from crisp_configs import split_overrides
 from crisp_jax.cli import evaluate, models, plan, sweep, train
 from data_gen.common.errors import InputError
-from data_gen.common.terminal import escape_unprintable
+from data_gen.common.terminal import escape_unprintable, reader_may_leave
 
 CRASH, USER_MISTAKE, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 
@@ -47,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         start_hosts()
         _log_to_stderr(logging.INFO if is_leader() else logging.ERROR)
-        args.handler(args)
+        with reader_may_leave():
+            args.handler(args)
         status = 0
     except (InputError, Preempted) as error:
         print(f"crisp: {error}", file=sys.stderr)

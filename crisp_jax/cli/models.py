@@ -11,16 +11,17 @@ def add_commands(subparsers: Any) -> None:
         parser = subparsers.add_parser(name, help=help, description=help)
         parser.add_argument("--model", required=True, help="a model's folder, or a hub name")
         if rows:
+            parser.add_argument("--input", required=True, help="a file of rows, or hub:NAME@SPLIT")
             parser.add_argument(
-                "--input", required=True, help="JSON Lines, JSON, CSV, TSV or Excel"
+                "--columns", nargs="+", default=(), metavar="OURS=YOURS", help="as prompt=Question"
             )
-        parser.add_argument(
-            "--output", required=True, help="JSON Lines, or NAME.csv" if rows else "a new folder"
-        )
+            parser.add_argument("--encoding", default="", help="of the input; by default detected")
+        wanted = "a .jsonl, .json, .csv, .tsv, .xlsx or .parquet" if rows else "a new folder"
+        parser.add_argument("--output", required=True, help=wanted)
         return parser
 
     score = command("score", "add score and reward to rows of prompt and response", rows=True)
-    score.set_defaults(handler=lambda a: crisp_jax.score_file(a.model, a.input, a.output))
+    score.set_defaults(handler=_score)
 
     generate = command("generate", "add a response to each row's prompt", rows=True)
     generate.add_argument("--temperature", type=float, default=1.0, help="0 is greedy")
@@ -35,7 +36,12 @@ def add_commands(subparsers: Any) -> None:
     export.set_defaults(handler=lambda a: crisp_jax.export_model(a.model, a.output, dtype=a.dtype))
 
 
+def _score(args: argparse.Namespace) -> None:
+    options = {"columns": args.columns, "encoding": args.encoding}
+    crisp_jax.score_file(args.model, args.input, args.output, **options)
+
+
 def _generate(args: argparse.Namespace) -> None:
-    names = "temperature", "top_k", "top_p", "max_tokens", "seed"
+    names = "temperature", "top_k", "top_p", "max_tokens", "seed", "columns", "encoding"
     options = {name: getattr(args, name) for name in names}
     crisp_jax.generate_file(args.model, args.input, args.output, **options)

@@ -6,6 +6,7 @@ from typing import Any
 
 import crisp_jax
 from crisp_jax.cli.arguments import add_config_command, config_of
+from data_gen.common.errors import InputError
 
 
 def add_commands(subparsers: Any) -> None:
@@ -28,9 +29,12 @@ def _part(text: str) -> tuple[int, int]:
 
 def _sweep(args: argparse.Namespace) -> None:
     from crisp_jax.parallel.hosts import is_leader
+    from crisp_jax.workdir.results import COLLAPSED
     from crisp_jax.workflows.reports import summary
 
     part, parts = args.part
-    crisp_jax.run_sweep(config_of(args), args.workdir, part=part, parts=parts)
+    results = crisp_jax.run_sweep(config_of(args), args.workdir, part=part, parts=parts)
     if is_leader():
         print(summary(args.workdir))
+    if collapsed := [name for name, figures in results.items() if COLLAPSED in figures]:
+        raise InputError(f"GRPO collapsed in {'; '.join(collapsed)}. The report says what to try.")

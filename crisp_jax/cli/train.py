@@ -5,6 +5,7 @@ from typing import Any
 
 from crisp_jax.cli.arguments import add_config_command, config_of
 from crisp_jax.workflows import stages
+from data_gen.common.errors import InputError
 
 
 def add_commands(subparsers: Any) -> None:
@@ -19,6 +20,7 @@ def add_commands(subparsers: Any) -> None:
 def _train(args: argparse.Namespace) -> None:
     from crisp_jax.parallel.hosts import is_leader
     from crisp_jax.report.terminal import trained_figures
+    from crisp_jax.workdir.results import COLLAPSED, collapse_message
     from crisp_jax.workflows.pipeline import run_pipeline, run_stage
 
     config, workdir = config_of(args), args.workdir
@@ -28,3 +30,5 @@ def _train(args: argparse.Namespace) -> None:
     if is_leader():
         print(trained_figures(results))
         print(f"All figures are in {workdir}/results.json")
+    if COLLAPSED in results and args.stage in (None, "grpo"):
+        raise InputError(collapse_message(results[COLLAPSED]))

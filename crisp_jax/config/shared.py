@@ -11,7 +11,10 @@ Seed = Annotated[int, Field(ge=0, lt=2**31 - 1)]
 
 
 class DataConfig(Block, frozen=True):
-    path: str = "starter"  # A file, a dataset folder, a TFDS folder, "starter" or "planted".
+    path: str = "starter"  # A file, a folder, "hub:NAME@SPLIT", "starter" or "planted".
+    columns: Later[tuple[str, ...]] = ()  # Your names for ours, such as score=helpfulness.
+    encoding: Later[str] = ""  # Of a text file. Empty detects it.
+    aliases: Later[tuple[str, ...]] = ()  # Of cultures, such as Nippon=Japan.
     seed: Seed = 0  # Of missing splits, the choice of pairs and the planted world.
     max_pairs: Size = 8  # Pairs a question in training.
     validation_share: BelowOne = 0.1  # Of the norms, where the records name no such split.

@@ -5,15 +5,22 @@ import dataclasses
 import itertools
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from etils import epath
+
+from crisp_jax.data.ratings import rating_columns
+from crisp_jax.data.splits import Splitter
 from crisp_jax.models.chat import Prompt
 from data_gen import records
 from data_gen.common.errors import InputError
 from data_gen.records.pairs import Balance
+from data_gen.records.rows import fold
+from data_gen.records.schemas import Question, RatedResponse
 
 R = TypeVar("R")
+from_rows = records.from_rows  # For crisp_jax's public names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,21 +48,29 @@ class Dataset:
     validation_share: float = 0.1
     test_share: float = 0.1
     balance: Balance = "gaps"
+    reading: records.Reading = dataclasses.field(default_factory=records.Reading)
+    split_folders: Sequence[epath.Path] = ()  # As for `Splitter`.
     # What has been found and read so far, by kind: each file is read once.
     _found: dict[type, bool] = dataclasses.field(default_factory=dict, init=False, compare=False)
     _rows: dict[type, list] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     def has(self, kind: type) -> bool:
-        if kind not in self._found:
-            self._found[kind] = records.find_records(self.path, kind) is not None
+        if kind is RatedResponse and kind not in self._found:
+            self._found[kind] = "score" in map(fold, next(self._demonstration_rows(), ()))
+        elif kind not in self._found:
+            self._found[kind] = records.find_records(self.path, kind, self.reading) is not None
         return self._found[kind]
 
     def comparisons(self) -> list[Example]:
         """Pairs within a question. Training keeps at most `max_pairs` of a scored question's."""
         if self.has(records.ScoredScenario):
             examples = [self._with_pairs(example) for example in self._scored()]
+        elif not self.has(records.PreferencePair) and self.has(RatedResponse):
+            examples = [self._with_pairs(example) for example in self._rated()]
         else:
-            pairs = self._read(records.PreferencePair, "scored scenarios or preference pairs")
+            if not self.has(records.PreferencePair):
+                self._refuse_unnamed_ratings()
+            pairs = self.read(records.PreferencePair, "scored scenarios or preference pairs")
             examples = self._regroup(pairs)
         examples = [example for example in examples if example.pairs]
         if not any(example.split == "train" for example in examples):
@@ -67,7 +82,7 @@ class Dataset:
 
     def groundings(self, *, with_answers: bool = False) -> list[Example]:
         wanted = "grounding examples for NGS. Leave ngs out of --config.stages, or add some"
-        rows = self._read(records.GroundingExample, wanted)
+        rows = self.read(records.GroundingExample, wanted)
         if with_answers and (lacking := sum(not row.answer for row in rows)):
             raise InputError(
                 f"{lacking} grounding examples in {self.path} have no answer. Make the data with "
@@ -83,7 +98,7 @@ class Dataset:
             for same in _grouped(rows, lambda row: (row.prompt, row.norm, row.split))
             for part in _chunks(same, 16)
         ]
-        examples = self._split(examples)
+        examples = self._split("grounding", examples)
         if len({label for e in examples if e.split == "train" for label in e.labels}) < 2:
             raise InputError(
                 f"{self.path} needs both grounded and ungrounded rationales in its train split."
@@ -93,31 +108,38 @@ class Dataset:
     def prompts(self) -> list[Example]:
         """What a policy is asked. Only scenario records carry the norm that NGS needs."""
         if self.has(records.Scenario):
-            return self._split([_situated(row) for row in self._read(records.Scenario)])
-        pairs = self._read(records.PreferencePair, "scenarios or preference pairs")
-        unique = _grouped(self._regroup(pairs), lambda example: example.cluster)
+            return self._split("scenarios", list(map(_situated, self.read(records.Scenario))))
+        if self.has(records.PreferencePair):
+            examples = self._regroup(self.read(records.PreferencePair))
+        else:
+            kind = records.Demonstration if self.has(records.Demonstration) else Question
+            rows: list[Any] = self.read(kind, "scenarios, preference pairs or prompts")
+            examples = self._split("prompts", list(map(_asked, rows)))
+        unique = _grouped(examples, lambda example: example.cluster)
         return [dataclasses.replace(same[0], responses=(), pairs=()) for same in unique]
 
     def demonstrations(self, *, min_score: int, grounded_only: bool) -> list[Example]:
         """Replies to imitate: demonstration records, else the good responses of the other data."""
         if self.has(records.Demonstration):
-            rows = self._read(records.Demonstration)
-            return self._split(
-                [
-                    Example(
-                        as_prompt(part[0].prompt),
-                        records.content_id(str(part[0].prompt)),
-                        part[0].split,
-                        responses=tuple(row.response for row in part),
-                        rationales=tuple(row.rationale or "" for row in part),
-                    )
-                    for same in _grouped(rows, lambda row: (str(row.prompt), row.split))
-                    for part in _chunks(same, 16)
-                ]
-            )
+            rows = self.read(records.Demonstration)
+            groups = _grouped(rows, lambda row: (str(row.prompt), row.split))
+            if len(groups) < len(rows) and self.has(RatedResponse):
+                return _best_responses(self._rated())
+            if len(groups) < len(rows):
+                self._refuse_unnamed_ratings()
+            examples = [
+                dataclasses.replace(
+                    _asked(part[0]),
+                    responses=tuple(row.response for row in part),
+                    rationales=tuple(row.rationale or "" for row in part),
+                )
+                for same in groups
+                for part in _chunks(same, 16)
+            ]
+            return self._split("prompts", examples)
         reasons = collections.defaultdict(list)
         if self.has(records.GroundingExample):
-            for row in self._read(records.GroundingExample):
+            for row in self.read(records.GroundingExample):
                 if row.grounded or not grounded_only:
                     reasons[row.prompt].append(row.rationale)
         examples = []
@@ -136,15 +158,46 @@ class Dataset:
             raise InputError(f"{self.path} has no response to imitate. Lower sft.min_score.")
         return [example for example in examples if example.responses]
 
-    def _read(self, kind: type[R], wanted: str = "") -> list[R]:
+    def read(self, kind: type[R], wanted: str = "") -> list[R]:
         if not self.has(kind):
             raise InputError(f"{self.path} holds no {wanted}. See docs/formats.md for the fields.")
         if kind not in self._rows:
-            self._rows[kind] = records.read_records(self.path, kind)  # type: ignore[type-var]
+            self._rows[kind] = records.read_records(self.path, kind, self.reading)  # type: ignore[type-var]
         return self._rows[kind]
+
+    def _demonstration_rows(self) -> Iterator[dict[str, Any]]:
+        """As they are written, if they are a file of the user's own."""
+        path = records.dataset_path(self.path)
+        if records.find_records(path, records.Demonstration, self.reading) == path:
+            rows = self.reading.rows(path, ("prompt", "response"), on_bad=lambda *_: None)
+            yield from (row for _, row in rows)
+
+    def _refuse_unnamed_ratings(self) -> None:
+        if "score" not in self.reading.renamed and (
+            found := rating_columns(self._demonstration_rows())
+        ):
+            raise InputError(
+                f"{self.path} seems to rate several responses to a prompt, in {', '.join(found)}. "
+                f"Name the rating, as in --config.data.columns=score={found[0]}. If there is none, "
+                "and every response is to be imitated, set --config.data.columns=score=."
+            )
+
+    def _rated(self) -> list[Example]:
+        """Scores that are not whole numbers become their ranks."""
+        rows = self.read(RatedResponse)
+        is_whole = all(row.score.is_integer() for row in rows)
+        examples = []
+        for same in _grouped(rows, lambda row: (str(row.prompt), row.split)):
+            for part in _chunks(same, 16):
+                own = [row.score for row in part]
+                labels = tuple(int(s) if is_whole else sorted(set(own)).index(s) for s in own)
+                texts, asked = tuple(row.response for row in part), _asked(part[0])
+                examples.append(dataclasses.replace(asked, responses=texts, labels=labels))
+        return self._split("prompts", examples)
 
     def _scored(self, *, with_reasoning: bool = False) -> list[Example]:
         return self._split(
+            "scored",
             [
                 dataclasses.replace(
                     _situated(row),
@@ -152,8 +205,8 @@ class Dataset:
                     rationales=tuple(r.reasoning or "" for r in row.responses if with_reasoning),
                     labels=tuple(response.score for response in row.responses),
                 )
-                for row in self._read(records.ScoredScenario)
-            ]
+                for row in self.read(records.ScoredScenario)
+            ],
         )
 
     def _with_pairs(self, example: Example) -> Example:
@@ -179,28 +232,12 @@ class Dataset:
                 examples.append(
                     Example(prompt, cluster, part[0].split, culture, responses=texts, pairs=pairs)
                 )
-        return self._split(examples)
+        return self._split("pairs", examples)
 
-    def _split(self, examples: list[Example]) -> list[Example]:
-        """Fills in missing splits by cluster, and draws a validation split if there is none."""
-        given = {e.cluster: e.split for e in examples if e.split}
-        shares = {"validation": self.validation_share, "test": self.test_share}
-        if given.keys() == {e.cluster for e in examples} and "validation" not in given.values():
-            given = {cluster: split for cluster, split in given.items() if split != "train"}
-            shares["test"] = 0
-        free = {e.cluster for e in examples} - given.keys()
-        order = sorted(free, key=lambda cluster: records.content_id(str(self.seed), cluster))
-        drawn: dict[str, str] = {}
-        for split, share in shares.items():
-            count = max(1, round(share * len(free))) if share and split not in given.values() else 0
-            for _ in range(min(count, len(order) - 1)):
-                drawn[order.pop()] = split
-        return [
-            dataclasses.replace(
-                e, split=drawn.get(e.cluster) or e.split or given.get(e.cluster, "train")
-            )
-            for e in examples
-        ]
+    def _split(self, kind: str, examples: list[Example]) -> list[Example]:
+        splitter = Splitter(self.seed, self.validation_share, self.test_share, self.split_folders)
+        splits = splitter(kind, [(example.cluster, example.split) for example in examples])
+        return [dataclasses.replace(e, split=s) for e, s in zip(examples, splits, strict=True)]
 
 
 def in_split(examples: Sequence[Example], split: str) -> list[Example]:
@@ -232,6 +269,24 @@ def as_prompt(prompt: str | Sequence[Any]) -> Prompt:
         return prompt
     turns = [dict(turn) for turn in list[Any](prompt)]
     return turns[0]["content"] if [turn["role"] for turn in turns] == ["user"] else turns
+
+
+def _asked(row: Question | records.Demonstration) -> Example:
+    prompt, culture = as_prompt(row.prompt), getattr(row, "culture", None) or ""
+    return Example(prompt, records.content_id(str(row.prompt)), row.split, culture)
+
+
+def _best_responses(rated: Sequence[Example]) -> list[Example]:
+    """Each prompt's, unless they have the lowest of all scores."""
+    scores = {score for example in rated for score in example.labels}
+    examples = []
+    for e in rated:
+        if (best := max(e.labels)) > min(scores) or len(scores) == 1:
+            texts = tuple(
+                t for t, score in zip(e.responses, e.labels, strict=True) if score == best
+            )
+            examples.append(dataclasses.replace(e, responses=texts, labels=()))
+    return examples
 
 
 def _situated(row: records.Scenario | records.GroundingExample) -> Example:

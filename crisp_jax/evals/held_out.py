@@ -44,7 +44,7 @@ def _find(session: "Session", kind: type[S], path: str) -> tuple[list[S], list[s
     dataset = session.run.dataset
     if not dataset.has(kind):
         raise Unavailable(f"The data has no {FILE_NAMES[kind]}.jsonl.")
-    rows = records.read_records(dataset.path, kind)
+    rows = dataset.read(kind)
     by_pairs = kind is records.ScoredScenario and "rm" in session.weights
     examples = _comparisons(session) if by_pairs else _prompts(session)
     # The trainers draw any split that the rows lack, and theirs is the one that counts.

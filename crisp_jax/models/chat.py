@@ -1,6 +1,7 @@
 """A tokenizer with its chat template: text in, exactly transformers' ids out."""
 
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,16 @@ class Chat:
         # Templates also act on the think tags, even where those are not tokens of their own.
         markers = {added[i].content for i in self.control_ids} | {"<think>", "</think>"}
         self._markers = re.compile("|".join(map(re.escape, sorted(markers))))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides a text's ids."""
+        words = self.tokenizer
+        rules = (
+            words.backend_tokenizer.to_str() if words.is_fast else sorted(words.get_vocab().items())
+        )
+        parts = rules, words.chat_template, words.special_tokens_map
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     def encode(self, text: str) -> list[int]:
         """The ids of text that we wrote, in which control tokens count."""
@@ -157,15 +168,20 @@ class Chat:
         finished reply, and R1's puts `<think>` only before one to come.
         """
         # Cut from a whole exchange, because text that stops before a reply may tokenise otherwise.
-        reply = self.encode_continuations([f"{self.reply_gap}a"])[0] + self.reply_suffix
-        return self.encode(self.render(prompt, "a"))[: -len(reply)]
+        return self.encode(self.render(prompt, "a"))[: -self._shortest_reply]
+
+    @functools.cached_property
+    def _shortest_reply(self) -> int:
+        return len(self.encode_continuations([f"{self.reply_gap}a"])[0] + self.reply_suffix)
 
     def encode_exchanges(
         self, prompt: Prompt, replies: Sequence[str], max_prompt: int, max_response: int
     ) -> EncodedGroup:
         """Exchanges for a scorer. Uncut, prompt + response is `apply_chat_template`'s output."""
-        wholes = [self.encode(self.render(prompt, reply)) for reply in replies]
-        shared = list(os.path.commonprefix([self.scoring_prompt(prompt), *wholes]))
+        texts = [self.render(prompt, reply) for reply in ("a", *replies)]
+        how = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        shortest, *wholes = self.tokenizer(texts, **how)["input_ids"]
+        shared = list(os.path.commonprefix([shortest[: -self._shortest_reply], *wholes]))
         shared = shared[: min(map(len, wholes), default=len(shared) + 1) - 1]
         responses = [whole[len(shared) :] for whole in wholes]
         cut = (len(shared) > max_prompt) + sum(len(ids) > max_response for ids in responses)

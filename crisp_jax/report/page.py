@@ -16,6 +16,7 @@ from crisp_jax.report.published import published_section
 from crisp_jax.report.runs import Contents, StoredRun, read_runs
 from crisp_jax.statistics.estimates import Estimate
 from crisp_jax.workdir.files import write_text
+from crisp_jax.workdir.results import COLLAPSED, collapse_message
 from data_gen.records.spreadsheet import write_csv
 
 _MOST_DETAILED = 12  # Runs whose own sections a comparison holds.
@@ -86,6 +87,11 @@ def _render(
     return environment.get_template("page.html.jinja").render(
         title=title,
         facts=facts,
+        alarms=[
+            f"{each.name}: " * bool(several) + collapse_message(figure.estimate.value or 0)
+            for each in runs
+            if (figure := each.figures.get(COLLAPSED))
+        ],
         cards=[] if several else overview.cards(run),
         sections=list(filter(None, [published, *sections, curves])),
         runs={each.name: _sections(each) for each in runs[:_MOST_DETAILED]} if several else {},

@@ -1,5 +1,6 @@
 """Figures as text."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from crisp_jax.evals.results import Cell, Table
@@ -32,9 +33,9 @@ def trained_figures(results: Mapping[str, float]) -> str:
     """The headline figures, each with its 95% interval where it has one."""
     lines = []
     for label, key in _HEADLINES.items():
-        if key in results:
+        if math.isfinite(results.get(key, math.nan)):
             line = f"{label:<38}{results[key]:.{0 if key.endswith('count') else 3}f}"
-            if f"{key}.low" in results:
+            if math.isfinite(results.get(f"{key}.low", math.nan)):
                 low, high = results[f"{key}.low"], results[f"{key}.high"]
                 line += f"  (95% interval {low:.3f} to {high:.3f})"
             lines.append(line)

@@ -42,7 +42,7 @@ class Sections(NamedTuple):
 
 
 def build_id_map(policy: Format, scorer: Chat, vocab_size: int, joint: str = "") -> IdMap | None:
-    """None if the scorer lacks any of the policy's text tokens: the host must then retokenise."""
+    """None if the two tokenise text differently: the host must then retokenise."""
     theirs = scorer.tokenizer.get_vocab()
     ids = np.full(vocab_size, _NONE, np.int32)
     for token, i in policy.chat.tokenizer.get_vocab().items():
@@ -50,6 +50,13 @@ def build_id_map(policy: Format, scorer: Chat, vocab_size: int, joint: str = "")
             if token not in theirs:
                 return None
             ids[i] = _NONE if theirs[token] in scorer.control_ids else theirs[token]
+    sample = "".join(scorer.pieces[:: 1 + len(scorer.pieces) // 4096])
+    ours, wanted = (
+        chat.encode_continuations([scorer.quote(policy.chat.quote(sample))])[0]
+        for chat in (policy.chat, scorer)
+    )
+    if ids[ours].tolist() != wanted:
+        return None
     pieces = {  # These hold any part of a character too.
         i: text.decode(errors="surrogateescape")
         for i, text in enumerate(policy.chat.spellings[:vocab_size])

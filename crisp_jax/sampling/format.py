@@ -1,6 +1,7 @@
 """How a policy is asked for a rationale and then an answer, and how its output is read."""
 
 import functools
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
 
@@ -12,6 +13,7 @@ from crisp_jax.sampling import json_output
 from crisp_jax.sampling.automaton import NEVER, Automaton, distances, over_tokens
 from data_gen.common.errors import InputError, check_choice
 
+OWN_THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _REQUESTS = {
     "headings": 'Write your reasoning after "Rationale:", then your answer after "Answer:".',
     "json": 'Reply only in JSON, with the strings "answer" and "reasoning".',
@@ -68,6 +70,10 @@ class Format:
         elif style == "headings":
             self.marker, self._separator = "Answer:", "\nAnswer:"
 
+    @property
+    def fingerprint(self) -> tuple[str, ...]:
+        return self.chat.fingerprint, self.style, self.instruction
+
     def encode_prompt(self, prompt: Prompt, limit: int) -> EncodedGroup:
         turns = instructed(prompt, self.instruction, self.style)
         text = self.chat.render(turns, enable_thinking=self.thinks)
@@ -80,7 +86,16 @@ class Format:
         return EncodedGroup(self.chat.cut_prompt(ids, limit), [], int(len(ids) > limit))
 
     def encode_output(self, rationale: str, answer: str) -> list[int]:
-        """What a policy would sample to say this, without the end token."""
+        """What a policy would sample to say this, without the end token.
+
+        An answer that opens with a think block is taken as written, where the style has room.
+        """
+        if own := OWN_THINKING.match(answer):
+            thought, answer = self.chat.quote(own[1]), self.chat.quote(answer[own.end() :])
+            if self.style in ("think", "plain"):  # Under "think", the prompt has opened the block.
+                opening = thought.removeprefix("\n") if self.thinks else f"<think>{thought}"
+                return self.chat.encode_continuations([f"{opening}</think>{answer}"])[0]
+            rationale, answer = rationale or thought.strip(), answer.strip()
         space = " " if self.style == "headings" else ""
         rationale, answer = self.chat.quote(rationale), self.chat.quote(answer)
         if self.style == "headings":  # A heading inside the rationale would end it there.

@@ -68,8 +68,13 @@ class Generator:
         rationale_budget: int | None = None,
         max_prompt_length: int = 4096,
         repetition_penalty: float = 1.0,
+        times: Sequence[int] = (),
     ) -> list[list[Output]]:
-        """`n` outputs for each prompt, drawn from `seed` and that prompt's text alone."""
+        """`n` outputs for each prompt, drawn from `seed` and that prompt's text alone.
+
+        A prompt that comes again gets others. `times` says how often each has come, this time
+        included, where earlier calls count too.
+        """
         if rationale_budget is None:
             rationale_budget = self._stored.get("rationale_budget", 0)
         options = SamplingOptions(
@@ -86,7 +91,7 @@ class Generator:
         self.format.check_room(self._automaton, options.max_tokens, rationale_budget)
         encoded = [self.format.encode_prompt(prompt, max_prompt_length) for prompt in prompts]
         self.cut_count += sum(item.cut for item in encoded)
-        keys = _prompt_keys(prompts, seed)
+        keys = _prompt_keys(prompts, seed, times)
         longest = max((len(item.prompt) for item in encoded), default=1)
         size = min(
             _round_up(len(prompts)), max(1, _RESPONSES_PER_SHARD * self.runtime.batch_shards // n)
@@ -125,11 +130,10 @@ def read_rollout(rollout: Rollout, format: Format) -> list[list[Output]]:
     ]
 
 
-def _prompt_keys(prompts: Sequence[Prompt], seed: int) -> np.ndarray:
-    """A random key for each prompt. A prompt that comes again gets another."""
+def _prompt_keys(prompts: Sequence[Prompt], seed: int, times: Sequence[int]) -> np.ndarray:
     seen: collections.Counter[str] = collections.Counter()
     keys = []
-    for text in map(json.dumps, prompts):
-        seen[text] += 1
+    for i, text in enumerate(map(json.dumps, prompts)):
+        seen[text] = times[i] if times else seen[text] + 1
         keys.append(np.frombuffer(bytes.fromhex(content_id(f"{seed} {seen[text]}", text)), "<u4"))
     return np.array(keys, np.uint32)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from crisp_jax.config.training import RmConfig
 from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
+from crisp_jax.data.token_store import TokenStore
+from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import classify
 from crisp_jax.models.io.folder import ModelFolder
@@ -42,11 +44,16 @@ class TrainRewardModel(Supervised):
     def examples(self, dataset: Dataset) -> list[Example]:
         return told(dataset.comparisons(), self.rm.reads_culture, "rm")
 
-    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
+    def encode(
+        self, examples: Sequence[Example], source: ModelFolder, tokens: TokenStore
+    ) -> Encoded:
         limits = self.rm.max_prompt_length, self.rm.max_response_length
-        items, counts = pair_items(
-            examples, lambda e: source.chat.encode_exchanges(e.prompt, e.responses, *limits)
-        )
+
+        def encode(example: Example) -> EncodedGroup:
+            return source.chat.encode_exchanges(example.prompt, example.responses, *limits)
+
+        settings = "rm", source.chat.fingerprint, limits
+        items, counts = pair_items(examples, lambda paired: tokens(encode, paired, *settings))
         return Encoded(items, self.rm.notes, counts)
 
     def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:

@@ -18,9 +18,12 @@ from crisp_jax.rewards.scorer import score_groups, scorer_limits
 from crisp_jax.sampling.generator import Generator
 from crisp_jax.training.job import Job
 from crisp_jax.training.run import Run
+from crisp_jax.workdir.stage import trained_inputs
 from data_gen import records
 from data_gen.common.errors import InputError
+from data_gen.records.schemas import RatedResponse
 
+_PINNED_FILE = "reward_calibration.json"
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +42,8 @@ class Calibrate(Job):
         examples, weights = self._examples(run), rm.files.fingerprint()
         path, data = _own_path(run, rm), self._data_fingerprint(run, examples)
         fitted = Calibration.read(path) if path.exists() else None
+        if fitted and fitted.data.startswith(self.calibration.source) and _is_in_use(run, weights):
+            data = fitted.data
         if fitted is None or (fitted.weights, fitted.data) != (weights, data):
             limits, texts = scorer_limits(rm), self._responses(run, examples)
             groups = [rm.chat.encode_exchanges(*group, *limits) for group in texts]
@@ -55,14 +60,19 @@ class Calibrate(Job):
         return results
 
     def stored(self, run: Run) -> Calibration:
-        """The calibration of the run's reward model, fitted first if there is none."""
+        """The calibration that GRPO began with; else the reward model's, fitted if need be."""
         rm, source = run.require("rm"), self.calibration.source
-        own, beside = _own_path(run, rm), rm.path / CALIBRATION_FILE
-        for path in (own, beside):
-            if path.exists() and (stored := Calibration.load(path, rm)).data.startswith(source):
-                return self._configured(stored)
-        self(run)
-        return Calibration.load(own, rm)
+        own, pinned = _own_path(run, rm), run.workdir / "policy" / _PINNED_FILE
+        paths = [pinned] * _is_in_use(run, rm.files.fingerprint()) + [
+            own,
+            rm.path / CALIBRATION_FILE,
+        ]
+        found = (Calibration.load(path, rm) for path in paths if path.exists())
+        if (fitted := next((each for each in found if each.data.startswith(source)), None)) is None:
+            self(run)
+        fitted = self._configured(fitted or Calibration.load(own, rm))
+        on_leader(lambda: fitted.save(pinned))
+        return fitted
 
     def _configured(self, fitted: Calibration) -> Calibration:
         return dataclasses.replace(fitted, **self.calibration.model_dump(exclude={"source"}))
@@ -71,7 +81,9 @@ class Calibrate(Job):
         """The validation prompts, with their responses unless the policy is to write those."""
         if self.calibration.source == "rollouts":
             examples = run.dataset.prompts()
-        elif any(map(run.dataset.has, (records.ScoredScenario, records.PreferencePair))):
+        elif any(
+            map(run.dataset.has, (records.ScoredScenario, records.PreferencePair, RatedResponse))
+        ):
             examples = run.dataset.comparisons()
         else:
             raise InputError(
@@ -125,6 +137,11 @@ class Calibrate(Job):
             (example.prompt, [output.answer for output in group if output.valid])
             for example, group in zip(scored, outputs, strict=False)
         ]
+
+
+def _is_in_use(run: Run, weights: str) -> bool:
+    """Whether this workdir's GRPO has taken steps against that reward model."""
+    return on_leader(lambda: trained_inputs(run.workdir / "policy").get("rm") == weights)
 
 
 def _own_path(run: Run, rm: ModelFolder) -> epath.Path:

@@ -7,6 +7,7 @@ from crisp_jax.config.training import DpoConfig, PolicyConfig
 from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.data.inference import map_groups
+from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import response_log_probs
 from crisp_jax.models.io.folder import ModelFolder
@@ -15,7 +16,7 @@ from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling.format import Format
 from crisp_jax.training.pairs import PAIR_TARGETS, pair_figures, pair_items, sides
-from crisp_jax.training.policy_text import encode_replies, policy_notes
+from crisp_jax.training.policy_text import encode_replies, policy_notes, shows_thinking
 from crisp_jax.training.supervised import Encoded, Supervised
 from crisp_jax.training.supervised_step import Batch, Item
 from crisp_jax.training.update import Objective
@@ -48,10 +49,13 @@ class TrainDpo(Supervised):
     def examples(self, dataset: Dataset) -> list[Example]:
         return told(dataset.comparisons(), self.policy.reads_culture, "policy")
 
-    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
-        format = Format(source.chat, "plain", self.policy.instruction)  # Pairs have no rationale.
+    def encode(
+        self, examples: Sequence[Example], source: ModelFolder, tokens: TokenStore
+    ) -> Encoded:
+        style = "think" if shows_thinking(examples, source.chat) else "plain"
+        format, end_id = Format(source.chat, style, self.policy.instruction), source.end_ids[0]
         items, counts = pair_items(
-            examples, lambda e: encode_replies(e, format, source.end_ids[0], self.policy)
+            examples, lambda paired: encode_replies(paired, format, end_id, self.policy, tokens)
         )
         return Encoded(items, policy_notes(format, self.policy), counts)
 

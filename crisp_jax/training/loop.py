@@ -38,7 +38,8 @@ class Task:
     step: Callable[[TrainState, Any], tuple[TrainState, Tally]]
     validate: Callable[[TrainState], Mapping[str, Any]]
     save_model: Callable[[TrainState, epath.Path], None]
-    queues: bool = True  # Whether `step` returns without waiting for the devices.
+    # For a `step` that waits for the devices anyway: is given its metrics, and may end the run.
+    watch: Callable[[int, Mapping[str, float]], bool] | None = None
 
 
 def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainState:
@@ -77,13 +78,12 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
                 profiler.enter_context(jax.profiler.trace(str(stage.folder / "tensorboard")))
             state, metrics = task.step(state, batch)
             progress.add(step, metrics)
-            if not task.queues:  # Or the next step's time would be counted as this one's.
-                progress.read()
+            has_ended = task.watch is not None and task.watch(step, progress.read())
             if step == last_traced:
                 jax.block_until_ready(state)
                 profiler.close()
 
-            last, stopping = step == task.last_step, should_stop()
+            last, stopping = has_ended or step == task.last_step, should_stop()
             if is_due(step, task.eval_every) or (last and task.eval_every):
                 with progress.paused():
                     figures = task.validate(state)
@@ -99,6 +99,8 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
                     checkpoints.save(step, state)
             if stopping:
                 raise Preempted(f"Stopped {name} at step {step}. Run again to continue.")
+            if has_ended:
+                break
         state = best.restore(state) if best else state
         task.save_model(state, stage.folder)
     return state

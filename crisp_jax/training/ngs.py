@@ -10,6 +10,8 @@ import optax
 from crisp_jax.config.training import NgsConfig
 from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
+from crisp_jax.data.token_store import TokenStore
+from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import classify
 from crisp_jax.models.io.folder import ModelFolder
@@ -46,13 +48,19 @@ class TrainNgs(Supervised):
         examples = dataset.groundings(with_answers=self.ngs.reads_answer)
         return told(examples, self.ngs.reads_culture, "ngs")
 
-    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
-        items, limits = [], (self.ngs.max_prompt_length, self.ngs.max_response_length)
-        for e in examples:
-            prompt = grounding_prompt(str(e.prompt), e.norm)
+    def encode(
+        self, examples: Sequence[Example], source: ModelFolder, tokens: TokenStore
+    ) -> Encoded:
+        limits = self.ngs.max_prompt_length, self.ngs.max_response_length
+
+        def encode(e: Example) -> EncodedGroup:
             replies = [grounding_reply(*own) for own in zip_longest(e.rationales, e.responses)]
-            group = source.chat.encode_exchanges(prompt, replies, *limits)
-            items.append(Item(e, group, {"grounded": np.array(e.labels)}))
+            prompt = grounding_prompt(str(e.prompt), e.norm)
+            return source.chat.encode_exchanges(prompt, replies, *limits)
+
+        groups = tokens(encode, examples, "ngs", source.chat.fingerprint, limits)
+        parts = zip(examples, groups, strict=True)
+        items = [Item(e, group, {"grounded": np.array(e.labels)}) for e, group in parts]
         return Encoded(items, self.ngs.notes)
 
     def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:

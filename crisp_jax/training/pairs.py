@@ -20,30 +20,36 @@ _log = logging.getLogger(__name__)
 
 
 def pair_items(
-    examples: Sequence[Example], encode: Callable[[Example], EncodedGroup]
+    examples: Sequence[Example], encode: Callable[[list[Example]], list[EncodedGroup]]
 ) -> tuple[list[Item], dict[str, int]]:
     """Encodes the responses that are in a pair. Also counts the pairs that a cut made identical.
 
     The targets are `pairs[i, j]`, how often i was preferred to j, and `gap[i, j]`, by how much.
     """
-    items, dropped = [], 0
-    for example in examples:
-        used = sorted({i for pair in example.pairs for i in pair[:2]})
-        example = dataclasses.replace(example, responses=tuple(example.responses[i] for i in used))
-        group = encode(example)
-        pairs = [(used.index(i), used.index(j), gap) for i, j, gap in example.pairs]
-        kept = tuple((i, j, gap) for i, j, gap in pairs if group.responses[i] != group.responses[j])
-        dropped += len(pairs) - len(kept)
-        counts, gaps = np.zeros((2, len(used), len(used)), np.float32)
+    items, dropped, paired = [], 0, list(map(_paired_responses, examples))
+    for example, group in zip(paired, encode(paired), strict=True):
+        ids = [np.asarray(own).tobytes() for own in group.responses]
+        kept = tuple((i, j, gap) for i, j, gap in example.pairs if ids[i] != ids[j])
+        dropped += len(example.pairs) - len(kept)
+        counts, gaps = np.zeros((2, len(ids), len(ids)), np.float32)
         for i, j, gap in kept:
             counts[i, j] += 1
             gaps[i, j] = gap
         if kept:
-            example = dataclasses.replace(example, pairs=kept, labels=())
+            example = example if kept == example.pairs else dataclasses.replace(example, pairs=kept)
             items.append(Item(example, group, {"pairs": counts, "gap": gaps}))
     if dropped:
         _log.warning("Dropped %d pairs whose sides are identical once cut to fit.", dropped)
     return items, {"dropped_pair_count": dropped}
+
+
+def _paired_responses(example: Example) -> Example:
+    used = sorted({i for pair in example.pairs for i in pair[:2]})
+    if len(used) == len(example.responses) and not example.labels:
+        return example
+    pairs = tuple((used.index(i), used.index(j), gap) for i, j, gap in example.pairs)
+    responses = tuple(example.responses[i] for i in used)
+    return dataclasses.replace(example, responses=responses, pairs=pairs, labels=())
 
 
 def sides(

@@ -1,11 +1,13 @@
 """Given replies as a policy's own tokens: what SFT and DPO share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data.examples import Example
-from crisp_jax.models.chat import EncodedGroup
-from crisp_jax.sampling.format import Format
+from crisp_jax.data.token_store import TokenStore
+from crisp_jax.models.chat import Chat, EncodedGroup
+from crisp_jax.sampling.format import OWN_THINKING, Format, can_think
 
 
 def policy_notes(format: Format, policy: PolicyConfig) -> dict[str, Any]:
@@ -20,13 +22,27 @@ def policy_notes(format: Format, policy: PolicyConfig) -> dict[str, Any]:
     }
 
 
+def shows_thinking(examples: Sequence[Example], chat: Chat) -> bool:
+    """Whether the model has a think block, and some reply opens with one."""
+    replies = (text for example in examples for text in example.responses)
+    return can_think(chat) and any(map(OWN_THINKING.match, replies))
+
+
 def encode_replies(
-    example: Example, format: Format, end_id: int, policy: PolicyConfig
-) -> EncodedGroup:
-    """The example's responses as the policy would sample them. A cut keeps the end token."""
-    prompt = format.encode_prompt(example.prompt, policy.max_prompt_length)
-    rationales = example.rationales or [""] * len(example.responses)
-    replies = list(map(format.encode_output, rationales, example.responses))
-    room = policy.max_response_length - 1
-    cut = prompt.cut + sum(len(ids) > room for ids in replies)
-    return EncodedGroup(prompt.prompt, [[*ids[:room], end_id] for ids in replies], cut)
+    examples: Sequence[Example],
+    format: Format,
+    end_id: int,
+    policy: PolicyConfig,
+    tokens: TokenStore,
+) -> list[EncodedGroup]:
+    """Each example's responses as the policy would sample them. A cut keeps the end token."""
+    limit, room = policy.max_prompt_length, policy.max_response_length - 1
+
+    def encode(example: Example) -> EncodedGroup:
+        prompt = format.encode_prompt(example.prompt, limit)
+        rationales = example.rationales or [""] * len(example.responses)
+        replies = list(map(format.encode_output, rationales, example.responses))
+        cut = prompt.cut + sum(len(ids) > room for ids in replies)
+        return EncodedGroup(prompt.prompt, [[*ids[:room], end_id] for ids in replies], cut)
+
+    return tokens(encode, examples, "replies", format.fingerprint, end_id, limit, room)

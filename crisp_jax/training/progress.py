@@ -52,10 +52,10 @@ class Progress:
         yield
         self._clock = time.perf_counter()
 
-    def read(self) -> None:
-        """Waits for the step that was added last, if it has not been read."""
+    def read(self) -> dict[str, float]:
+        """Waits for the last step added, and gives its metrics, unless it has been read."""
         if self._pending is None:
-            return
+            return {}
         (step, metrics), self._pending = self._pending, None
         values = metrics.read()
         seconds = time.perf_counter() - self._clock
@@ -81,3 +81,4 @@ class Progress:
                 f"{self._name}: {self._skips} steps in a row had a loss or gradient that was not "
                 "finite. None was applied. Lower the learning rate, or check the model's weights."
             )
+        return values

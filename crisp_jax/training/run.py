@@ -11,12 +11,14 @@ from crisp_jax.config.stage import Stage, Trains
 from crisp_jax.config.training import NO_MODEL
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Dataset
+from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.io.folder import ModelFolder
-from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.parallel.hosts import is_leader, on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.workdir.files import as_path
 from crisp_jax.workdir.results import Results
 from data_gen.common.errors import InputError
+from data_gen.records import Reading
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,14 @@ class Run:
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        return self.shared.data.select(Dataset, path=self.data_path)
+        data, earlier = self.shared.data, filter(None, [self.shared.init_from])
+        reading = data.select(Reading, skipped_in=self.workdir, list_skipped=is_leader())
+        folders = [folder / "splits" for folder in (self.workdir, *map(as_path, earlier))]
+        return data.select(Dataset, path=self.data_path, reading=reading, split_folders=folders)
+
+    @property
+    def tokens(self) -> TokenStore:
+        return TokenStore(self.workdir / "tokens")
 
     def trained(self, model: str) -> ModelFolder | None:
         """The one in this workdir, or else in `init_from`."""

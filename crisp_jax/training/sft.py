@@ -7,13 +7,14 @@ from crisp_jax.config.training import PolicyConfig, SftConfig
 from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Dataset, Example
 from crisp_jax.data.inference import map_groups
+from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.heads import response_log_probs, token_log_probs
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling.format import Format
-from crisp_jax.training.policy_text import encode_replies, policy_notes
+from crisp_jax.training.policy_text import encode_replies, policy_notes, shows_thinking
 from crisp_jax.training.supervised import Encoded, Supervised
 from crisp_jax.training.supervised_step import Batch, Item
 from crisp_jax.training.update import Objective
@@ -38,7 +39,9 @@ class TrainSft(Supervised):
     def examples(self, dataset: Dataset) -> list[Example]:
         sft = self.sft
         found = dataset.demonstrations(min_score=sft.min_score, grounded_only=sft.grounded_only)
-        if self.policy.format == "json" and not all(all(e.rationales) for e in found):
+        if self.policy.format == "json" and not all(
+            e.rationales and all(e.rationales) for e in found
+        ):
             raise InputError(
                 f"Some replies in {dataset.path} have no rationale, which JSON needs. Add them, "
                 "or change policy.format."
@@ -46,11 +49,15 @@ class TrainSft(Supervised):
         is_written_out = dataset.has(records.Demonstration)  # Its prompts are taken as they are.
         return told(found, self.policy.reads_culture and not is_written_out, "policy")
 
-    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded:
+    def encode(
+        self, examples: Sequence[Example], source: ModelFolder, tokens: TokenStore
+    ) -> Encoded:
         policy, has_reasons = self.policy, any(any(example.rationales) for example in examples)
+        has_reasons |= shows_thinking(examples, source.chat)
         style = "plain" if policy.format == "auto" and not has_reasons else policy.format
         format, end_id = Format(source.chat, style, policy.instruction), source.end_ids[0]
-        items = [Item(e, encode_replies(e, format, end_id, policy), {}) for e in examples]
+        groups = encode_replies(examples, format, end_id, policy, tokens)
+        items = [Item(e, group, {}) for e, group in zip(examples, groups, strict=True)]
         return Encoded(items, policy_notes(format, policy))
 
     def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:

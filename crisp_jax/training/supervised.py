@@ -13,6 +13,7 @@ from crisp_jax.data.buckets import plan_buckets
 from crisp_jax.data.culture import scene_of
 from crisp_jax.data.examples import Dataset, Example, fingerprint, held_out_places
 from crisp_jax.data.pipeline import epoch_batches, feed, steps_per_epoch
+from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.runtime import Runtime
@@ -28,6 +29,7 @@ from crisp_jax.training.update import (
     Updater,
     initial_state,
 )
+from crisp_jax.workdir.stage import trained_inputs
 from data_gen.common.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -57,7 +59,9 @@ class Supervised(Job):
     def examples(self, dataset: Dataset) -> list[Example]: ...
 
     @abc.abstractmethod
-    def encode(self, examples: Sequence[Example], source: ModelFolder) -> Encoded: ...
+    def encode(
+        self, examples: Sequence[Example], source: ModelFolder, tokens: TokenStore
+    ) -> Encoded: ...
 
     @abc.abstractmethod
     def measure(self, model: Decoder, items: Sequence[Item], runtime: Runtime) -> dict[str, float]:
@@ -95,11 +99,25 @@ class Supervised(Job):
         return fit(self, run)
 
 
+def _refuse_if_built_on(run: Run, model: str) -> None:
+    """A later stage could not go on, once the weights that it read were gone."""
+    if not (run.workdir / model / "config.json").exists():
+        return
+    weights = ModelFolder(run.workdir / model).files.fingerprint()
+    for later in run.models:
+        if later != model and weights in trained_inputs(run.workdir / later).values():
+            raise InputError(
+                f"{run.workdir / later} was trained with {run.workdir / model}, which this would "
+                f"replace. Go on in a new --workdir, with --config.init_from={run.workdir}."
+            )
+
+
 def fit(job: Supervised, run: Run) -> dict[str, float]:
     """Trains the job's model, or continues to, and returns its held-out figures."""
     name, options, runtime, seed = job.stage.name, job.options, run.runtime, run.shared.seed
+    _log.info("%s: preparing %s", name, run.shared.data.path)
     examples, source = job.examples(run.dataset), run.start_of(job.stage.leaves)
-    items, notes, counts = job.encode(examples, source)
+    items, notes, counts = job.encode(examples, source, run.tokens)
     examples = [item.example for item in items]
     groups = [item.group for item in job.to_train_on(items)]
     if not groups:
@@ -116,7 +134,8 @@ def fit(job: Supervised, run: Run) -> dict[str, float]:
     if folder.is_finished(last_step):
         return folder.results
 
-    with folder.running():
+    _refuse_if_built_on(run, job.stage.leaves)
+    with folder.running(last_step):
         tuning, cut = options.select(Tuning), sum(item.group.cut for item in items)
         what = describe(source, tuning)
         _log.info("%s: training %s on %d %s", name, what, len(groups), options.batch_unit)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import fsspec.config
@@ -27,11 +26,6 @@ def as_path(path: epath.PathLike) -> epath.Path:
 
 def is_remote(path: epath.PathLike) -> bool:
     return "://" in os.fspath(epath.Path(path))
-
-
-def cache_folder() -> Path:
-    """Where compiled programs and copies of remote models are kept."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crisp-jax"
 
 
 def write_text(path: epath.PathLike, text: str) -> None:

@@ -12,6 +12,15 @@ from crisp_jax.workdir.files import check_version, parse, read_json, write_json,
 from data_gen.common.errors import InputError
 
 VERSION = 1
+COLLAPSED = "policy.collapsed_at"
+
+
+def collapse_message(step: float) -> str:
+    return (
+        f"GRPO collapsed, and ended at step {step:.0f}: its outputs were invalid, or all rewarded "
+        "alike. Read policy/samples.jsonl. Try a longer policy.max_response_length, a warm start, "
+        "a lower grpo.learning_rate or a grpo.kl_weight; grpo.stop_after=0 goes on regardless."
+    )
 
 
 class Results:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ from data_gen.common.settings import differences
 VERSION = 1
 CHECKPOINT_NOTES = "notes.json"
 _PACKAGES = ("crisp-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
+_log = logging.getLogger(__name__)
 
 
 class _Record(BaseModel):
@@ -40,9 +42,18 @@ def saved_steps(checkpoints: epath.Path) -> list[int]:
 
 def trained_settings(folder: epath.Path) -> dict[str, Any]:
     """The part of the config that a stage's folder was trained with."""
+    return {key: value for key, value in _settings(folder).items() if key != "fingerprint"}
+
+
+def trained_inputs(folder: epath.Path) -> dict[str, str]:
+    """The fingerprints of what a stage read, if it has left a model or a checkpoint."""
+    has_left = (folder / "config.json").exists() or saved_steps(folder / "checkpoints")
+    return _settings(folder).get("fingerprint", {}) if has_left else {}
+
+
+def _settings(folder: epath.Path) -> dict[str, Any]:
     path = folder / "run.json"
-    settings = read_json(path, VERSION).get("settings", {}) if path.exists() else {}
-    return {key: value for key, value in settings.items() if key != "fingerprint"}
+    return read_json(path, VERSION).get("settings", {}) if path.exists() else {}
 
 
 class StageFolder:
@@ -85,18 +96,25 @@ class StageFolder:
         return record
 
     def is_finished(self, last_step: int) -> bool:
+        if "results" in self._record and (step := self._record["step"]) > last_step:
+            _log.warning("%s stays as it is, at step %d and not %d.", self.folder, step, last_step)
         return "results" in self._record and self._record["step"] >= last_step
 
     @property
     def results(self) -> dict[str, float]:
-        return self._record["results"]
+        return self._record.get("results", {})
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, last_step: int) -> Iterator[None]:
         """Records this start, and keeps a second process out. A bucket has no such lock."""
         lock = FileLock(self.folder / ".lock", timeout=0)
 
         def start() -> None:
+            if (reached := max(saved_steps(self.folder / "checkpoints"), default=0)) > last_step:
+                raise InputError(
+                    f"{self.folder} is at step {reached}, past the {last_step} asked for. Set "
+                    f"--config.{self.stage.name}.steps={reached} to end there, or a new --workdir."
+                )
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
                 if not is_remote(self.folder):

@@ -20,7 +20,7 @@ def export_model(model: epath.PathLike, output: epath.PathLike, *, dtype: str = 
         source.require_labels(1, "a classifier to export")
     stored = source.path / CALIBRATION_FILE
     calibration = Calibration.load(stored, source) if stored.exists() else None
-    source.chat.render("?")  # A bad tokenizer would otherwise leave half a folder.
+    source.check()  # A bad tokenizer would otherwise leave half a folder.
 
     def check_target() -> None:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

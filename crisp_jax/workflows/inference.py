@@ -4,9 +4,10 @@ import collections
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from etils import epath
 from pydantic import AliasChoices, BaseModel, Field, create_model
 
@@ -14,30 +15,23 @@ from crisp_jax.data.culture import with_culture
 from crisp_jax.data.examples import as_prompt
 from crisp_jax.models.chat import Prompt
 from crisp_jax.models.io.folder import ModelFolder
-from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.parallel.hosts import is_leader
 from crisp_jax.rewards.grounding import grounding_prompt, grounding_reply
 from crisp_jax.rewards.scorer import Scorer, scorer_limits
 from crisp_jax.sampling.generator import Generator
-from crisp_jax.workdir.files import as_path, check_writable, write_text
+from crisp_jax.workdir.files import as_path
+from crisp_jax.workflows.row_stream import Asked, RowStream
 from crisp_jax.workflows.runs import use_compilation_cache
 from data_gen.common.errors import InputError
-from data_gen.records import read_rows
-from data_gen.records.fields import field_names, parse_row, required_fields
-from data_gen.records.schemas import Message, Text
-from data_gen.records.spreadsheet import write_csv
-from data_gen.records.tables import fold
+from data_gen.records import Reading
+from data_gen.records.schemas import Conversation, Text
 
-T = TypeVar("T", bound=BaseModel)
-Row = dict[str, Any]
 MAX_TOKENS = 2**17
+_ROWS_PER_SHARD = {"score": 1024, "generate": 256}  # Between two saves.
 _log = logging.getLogger(__name__)
 
 
-class _Question(BaseModel, coerce_numbers_to_str=True):
-    prompt: Text | Annotated[list[Message], Field(min_length=1)]
-
-
-class _Exchange(_Question):
+class _Exchange(Conversation):
     response: str = Field(validation_alias=AliasChoices("response", "completion"))
 
 
@@ -47,45 +41,42 @@ class _Grounding(BaseModel, coerce_numbers_to_str=True):
     rationale: str
 
 
-def score_file(model: epath.PathLike, input: epath.PathLike, output: epath.PathLike) -> None:
+def score_file(
+    model: epath.PathLike,
+    input: epath.PathLike,
+    output: epath.PathLike,
+    *,
+    columns: Sequence[str] = (),
+    encoding: str = "",
+) -> None:
     """Rows {prompt, response} gain `score`, and `reward`: null until the model is calibrated.
 
     For an NGS, rows are {prompt, norm, rationale}, and both fields are p_grounded. A model
-    that was trained to read the `culture` or the `answer` needs that field too.
+    that was trained to read the `culture` or the `answer` needs that field too. `columns` and
+    `encoding` are as in a config's `data`. After an interruption, the same call continues.
     """
-    folder = ModelFolder(model)
-    if is_ngs := folder.labels == 2:
-        rows, groundings = _read(input, output, _Grounding, folder)
-        exchanges: list = [
-            (
-                grounding_prompt(row.prompt, row.norm, getattr(row, "culture", "")),
-                grounding_reply(row.rationale.strip(), getattr(row, "answer", None)),
+    with RowStream[Any](output) as stream:
+        folder = _opened(model)
+        is_ngs = folder.labels == 2
+        kind = _with_readings(_Grounding if is_ngs else _Exchange, folder)
+        stream.read(input, kind, _reading(output, columns, encoding))
+        scorer = Scorer(model)
+        if not is_ngs and scorer.calibration is None:
+            _log.warning(
+                "%s has no calibration, so `reward` is null. Run `crisp calibrate`.", model
             )
-            for row in groundings
-        ]
-    else:
-        rows, parsed = _read(input, output, _Exchange, folder)
-        exchanges = [(_prompt_of(row), row.response.strip()) for row in parsed]
-    groups = collections.defaultdict(list)
-    for i, (prompt, _) in enumerate(exchanges):
-        groups[json.dumps(prompt)].append(i)
-
-    scorer = Scorer(model)
-    if not is_ngs and scorer.calibration is None:
-        _log.warning("%s has no calibration, so `reward` is null. Run `crisp calibrate`.", model)
-    texts = [(exchanges[same[0]][0], [exchanges[i][1] for i in same]) for same in groups.values()]
-    gains = {}
-    for same, scores in zip(groups.values(), scorer.score(texts), strict=True):
-        rewards: Any = scorer.reward(scores).tolist() if scorer.calibration else [None] * len(same)
-        for i, score, reward in zip(same, scores.tolist(), rewards, strict=True):
-            gains[i] = {"score": score, "reward": score if is_ngs else reward}
+        stream.run(
+            lambda batch: _scores(scorer, [_exchange(row.record) for row in batch]),
+            ("score", "reward"),
+            settings=(_identity(scorer.folder), scorer.calibration),
+            batch_size=_ROWS_PER_SHARD["score"] * scorer.runtime.batch_shards,
+        )
     if scorer.cut_count:
         _log.warning(
             "%d texts were cut: this model reads %d tokens of a prompt and %d of a response.",
             scorer.cut_count,
             *scorer_limits(scorer.folder),
         )
-    _write(output, [_extended(row, gains[i]) for i, row in enumerate(rows)])
 
 
 def generate_file(
@@ -98,10 +89,13 @@ def generate_file(
     top_p: float = 1.0,
     max_tokens: int | None = None,
     seed: int = 0,
+    columns: Sequence[str] = (),
+    encoding: str = "",
 ) -> None:
     """Rows {prompt} gain `response`, `rationale` and `valid`. Options are `Generator.generate`'s.
 
-    The response is the answer, or the whole text where the model never reached one.
+    The response is the answer, or the whole text where the model never reached one. The rest is
+    as for `score_file`.
     """
     for flag, value, holds, wanted in (
         ("temperature", temperature, 0 <= temperature < math.inf, "0 or more"),
@@ -111,66 +105,71 @@ def generate_file(
     ):
         if not holds:
             raise InputError(f"--{flag} is {value}. Give {wanted}.")
-    rows, questions = _read(input, output, _Question, ModelFolder(model))
-    generator = Generator(model)
-    outputs = generator.generate(
-        [_prompt_of(row) for row in questions],
-        seed=seed,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        max_tokens=max_tokens,
-    )
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= {"max_tokens": max_tokens, "seed": seed}
+
+    def answers(batch: list[Asked[Any]]) -> list[dict[str, Any]]:
+        prompts, times = [_prompt_of(row.record) for row in batch], [row.times for row in batch]
+        return [
+            {"response": o.answer or o.text.strip(), "rationale": o.rationale, "valid": o.valid}
+            for (o,) in generator.generate(prompts, times=times, **options)
+        ]
+
+    with RowStream[Any](output) as stream:
+        kind = _with_readings(Conversation, _opened(model))
+        stream.read(input, kind, _reading(output, columns, encoding))
+        generator = Generator(model)
+        stream.run(
+            answers,
+            ("response", "rationale", "valid"),
+            settings=(_identity(generator.folder), options),
+            batch_size=_ROWS_PER_SHARD["generate"] * generator.runtime.batch_shards,
+        )
     if generator.cut_count:
         _log.warning("%d prompts were cut to fit.", generator.cut_count)
-    gains = [
-        {"response": o.answer or o.text.strip(), "rationale": o.rationale, "valid": o.valid}
-        for (o,) in outputs
-    ]
-    _write(output, list(map(_extended, rows, gains)))
 
 
-def _prompt_of(row: _Question) -> Prompt:
+def _opened(model: epath.PathLike) -> ModelFolder:
+    _log.info("Opening %s", model)
+    use_compilation_cache()
+    return ModelFolder(model)
+
+
+def _identity(folder: ModelFolder) -> tuple[Any, ...]:
+    return folder.files.fingerprint(), folder.chat.fingerprint, folder.notes
+
+
+def _reading(output: epath.PathLike, columns: Sequence[str], encoding: str) -> Reading:
+    return Reading(columns, encoding, skipped_in=as_path(output).parent, list_skipped=is_leader())
+
+
+def _with_readings(kind: type[BaseModel], model: ModelFolder) -> type[BaseModel]:
+    """With whatever else the model was trained to read."""
+    more: dict[str, Any] = {what: Text for what in ("culture", "answer") if model.reads(what)}
+    return create_model(kind.__name__, __base__=kind, **more)
+
+
+def _prompt_of(row: Conversation) -> Prompt:
     return with_culture(as_prompt(row.prompt), getattr(row, "culture", ""))
 
 
-def _read(
-    input: epath.PathLike, output: epath.PathLike, kind: type[T], model: ModelFolder
-) -> tuple[list[Row], list[T]]:
-    """Each row as it was written, and as `kind` with whatever else the model reads."""
-    more: dict[str, Any] = {what: Text for what in ("culture", "answer") if model.reads(what)}
-    kind = create_model(kind.__name__, __base__=kind, **more)
-    numbered = list(read_rows(as_path(input), names=field_names(kind)))
-    parsed = [parse_row(row, kind, where=f"{input}, line {line}") for line, row in numbered]
-    if not parsed:
-        raise InputError(f"{input} has no rows. Add some, with the fields {required_fields(kind)}.")
-    on_leader(lambda: check_writable(as_path(output)))
-    use_compilation_cache()
-    return [row for _, row in numbered], parsed
+def _exchange(row: Any) -> tuple[Prompt, str]:
+    if not isinstance(row, _Grounding):
+        return _prompt_of(row), row.response.strip()
+    return (
+        grounding_prompt(row.prompt, row.norm, getattr(row, "culture", "")),
+        grounding_reply(row.rationale.strip(), getattr(row, "answer", None)),
+    )
 
 
-def _extended(row: Row, gains: Mapping[str, Any]) -> Row:
-    """A field that the row has already, such as a rater's `score`, stays as `input_score`."""
-    taken, kept = set(map(fold, [*row, *gains])), {}
-    for key, value in row.items():
-        if fold(key) in gains:
-            while fold(key) in taken:
-                key = f"input_{key}"
-        kept[key] = value
-    return kept | dict(gains)
-
-
-def _write(output: epath.PathLike, rows: Sequence[Row]) -> None:
-    def write() -> None:
-        path = as_path(output)
-        if path.suffix.lower() == ".csv":
-            write_csv(path, [{key: _as_cell(value) for key, value in r.items()} for r in rows])
-        else:
-            write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-
-    on_leader(write)
-    _log.info("Wrote %d rows to %s", len(rows), output)
-
-
-def _as_cell(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+def _scores(scorer: Scorer, exchanges: Sequence[tuple[Prompt, str]]) -> list[dict[str, Any]]:
+    """Rows with one prompt are scored as one group."""
+    groups = collections.defaultdict(list)
+    for i, (prompt, _) in enumerate(exchanges):
+        groups[json.dumps(prompt)].append(i)
+    texts = [(exchanges[same[0]][0], [exchanges[i][1] for i in same]) for same in groups.values()]
+    scores = np.empty(len(exchanges), np.float32)
+    scores[np.concatenate(list(groups.values()))] = np.concatenate(scorer.score(texts))
+    rewards: Any = scorer.reward(scores).tolist() if scorer.calibration else [None] * len(scores)
+    rewards = scores.tolist() if scorer.folder.labels == 2 else rewards
+    return [{"score": s, "reward": r} for s, r in zip(scores.tolist(), rewards, strict=True)]

@@ -1,5 +1,6 @@
 """Runs stages in one workdir: all that a config asks for, or one alone."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from crisp_jax.rewards.functions import RewardFunction
 from crisp_jax.training.run import Run
 from crisp_jax.workflows.runs import open_run
 from crisp_jax.workflows.settings import Settings
+
+_log = logging.getLogger(__name__)
 
 
 def run_pipeline(
@@ -28,17 +31,18 @@ def run_pipeline(
 
 def check_stages(settings: Settings, run: Run, **more: Any) -> None:
     """Finds what a late stage would refuse, before an early one takes hours."""
+    _log.info("Checking the data and the models")
     jobs = [settings.job(stage, **more) for stage in settings.stages]
     coming = {stage.leaves for stage in settings.stages}
     for job in jobs:
         job.check(run, coming)
         for model in job.stage.needs:
             if (model not in coming or run.stand_in(model)) and not run.does_without(model):
-                run.require(model)
+                run.require(model).check()
     for job in jobs:
         if job.stage.trains:
             job.folder(run, inputs={})
-            run.start_of(job.stage.leaves).chat.render("?")
+            run.start_of(job.stage.leaves).check()
 
 
 def run_stage(

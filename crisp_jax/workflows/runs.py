@@ -12,11 +12,12 @@ from crisp_jax.parallel.hosts import gather_json, on_leader
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.training.run import Run
-from crisp_jax.workdir.files import as_path, cache_folder
+from crisp_jax.workdir.files import as_path
 from crisp_jax.workdir.results import Results, is_workdir
 from crisp_jax.workflows import stages
 from crisp_jax.workflows.settings import Settings
 from data_gen.common.errors import InputError
+from data_gen.common.files import cache_folder
 from data_gen.common.settings import differences
 
 

@@ -5,6 +5,7 @@ import errno
 import io
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from etils import epath
@@ -12,6 +13,11 @@ from etils import epath
 from data_gen.common.errors import InputError
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def cache_folder() -> Path:
+    """Where compiled programs, and copies of models and rows, are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crisp-jax"
 
 
 @contextlib.contextmanager

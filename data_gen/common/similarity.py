@@ -17,12 +17,19 @@ _NEGATIONS = re.compile(
 _QUOTE_WORDS = 7
 
 
+def without_vowel_marks(text: str) -> str:
+    """Arabic and Hebrew are written with or without them. In other scripts, marks are spelling."""
+    return re.sub(r"[\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u0652\u0670]", "", text)
+
+
 def words(text: str) -> list[str]:
     """A text's words, without letter case or punctuation."""
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = without_vowel_marks(unicodedata.normalize("NFKC", text)).casefold()
     # Chinese, Japanese and Thai have no spaces, so there each character counts as a word.
     text = re.sub(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", text)
-    return re.sub(r"[!-/:-@\[-`{-~\u2010-\u205e\u3001-\u303f]", " ", text).split()
+    return re.sub(
+        r"[!-/:-@\[-`{-~\u060c\u061b\u061f\u06d4\u2010-\u205e\u3001-\u303f]", " ", text
+    ).split()
 
 
 def key_words(text: str) -> list[str]:

@@ -1,7 +1,9 @@
 """The client: a stored reply if there is one, else a call that is paced, retried and stored."""
 
 import asyncio
+import collections
 import contextlib
+import functools
 import hashlib
 import logging
 import uuid
@@ -18,9 +20,10 @@ from tqdm import tqdm
 from data_gen.common.errors import InputError
 from data_gen.common.settings import checked
 from data_gen.llm import replies
-from data_gen.llm.config import Settings, resolve_roles
+from data_gen.llm.batches import Batches, open_batches
+from data_gen.llm.config import BATCHED, Settings, resolve_roles
 from data_gen.llm.endpoint import Endpoint, RateLimited, TryAgain
-from data_gen.llm.limits import Budget
+from data_gen.llm.limits import Budget, LengthWatch
 from data_gen.llm.replies import CallFailed, Reply
 from data_gen.llm.store import ReplyStore, Usage
 
@@ -51,7 +54,7 @@ class Client:
     ) -> None:
         self.settings = checked(Settings, config.to_dict(), "llm")
         self.roles = resolve_roles(config)
-        self._folder = folder
+        self._folder = epath.Path(folder)
         self._endpoints: dict[str, Endpoint] = {}
         shared: dict[tuple[Any, ...], Endpoint] = {}
         for name in self.roles if roles is None else roles:
@@ -69,9 +72,21 @@ class Client:
         self._calls: dict[str, asyncio.Task[Reply]] = {}
         self._stopped = asyncio.Event()
         self._cause = InputError("The client is closed.")
+        self._lengths = LengthWatch()
+        self._batches = {
+            endpoint: Batches(endpoint, self._folder / "batches", self.settings, self._wait)
+            for endpoint in self._endpoints.values()
+        }
+        self._answered: set[str] = set()  # The roles of batches that have had a direct reply.
+        self._first_calls = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def __aenter__(self) -> Self:
         self._store = ReplyStore.in_folder(self._folder)
+        try:
+            await self._collect_batches()
+        except BaseException:
+            await self._close()
+            raise
         usage = self.usage()
         dollars = sum(row.cost_usd for row in usage)
         tokens = sum(row.input_tokens + row.output_tokens for row in usage)
@@ -86,9 +101,27 @@ class Client:
         try:
             await asyncio.gather(*self._calls.values(), self._mirroring, return_exceptions=True)
         finally:
-            for endpoint in set(self._endpoints.values()):
-                await endpoint.close()
-            self._store.close()
+            await self._close()
+        if not any(error):
+            self._lengths.finish()
+
+    async def _close(self) -> None:
+        for endpoint in self._batches:
+            await endpoint.close()
+        self._store.close()
+        for batches in self._batches.values():
+            for note in batches.collected:
+                note.unlink()
+
+    async def _collect_batches(self) -> None:
+        """Those that an earlier run left are paid for, and count against the budget."""
+        for path, note in open_batches(self._folder / "batches"):
+            if endpoint := next(filter(None, map(self._endpoints.get, note.roles.values())), None):
+                for key, answer in (await self._batches[endpoint].collect(path, note)).items():
+                    with contextlib.suppress(ValueError, KeyError):  # It is asked for again.
+                        reply = replies.read_completion(answer.body.encode(), input_tokens=0)
+                        name = note.roles[key]
+                        self._store.put(key, name, self.roles[name].billed_as(True), reply)
 
     async def chat(
         self, role: str, messages: Messages, *, sample: int = 0, top_logprobs: int = 0
@@ -155,18 +188,27 @@ class Client:
         with tqdm(
             total=len(items), desc=label, disable=not label, mininterval=1, smoothing=0, leave=None
         ) as progress:
-            workers = min(len(items), 2 * self.settings.concurrency)
+            has_batches = any(self.roles[name].batch for name in self._endpoints)
+            most = self.settings.batch_requests if has_batches else 2 * self.settings.concurrency
+            workers = min(len(items), most)
             await gather(*(work(progress) for _ in range(workers)))
         return results
 
     def usage(self) -> list[Usage]:
         """Calls, tokens and cost by role and model, over every run in the folder."""
+
+        def cost(name: str, model: str, *tokens: int) -> float:
+            role = self.roles.get(name)
+            return role.cost(*tokens, batch=model.endswith(BATCHED)) if role else 0
+
+        totals = self._store.totals()
         return [
-            Usage(
-                name, model, calls, i, o, self.roles[name].cost(i, o) if name in self.roles else 0
-            )
-            for name, model, calls, i, o in self._store.totals()
+            Usage(n, model, calls, i, o, cost(n, model, i, o)) for n, model, calls, i, o in totals
         ]
+
+    def starved_roles(self) -> list[str]:
+        """Those that, in any run, spent a whole reply on thinking."""
+        return self._store.starved_roles()
 
     def _request(self, name: str, turns: list[dict[str, str]], sample: int) -> dict[str, Any]:
         if name not in self._endpoints:
@@ -184,17 +226,24 @@ class Client:
 
     async def _reply(self, name: str, request: dict[str, Any], sample: int) -> Reply:
         key = _digest(name, request, sample)
-        if stored := self._store.get(key):
-            return stored
-        if key not in self._calls:  # Those who ask the same thing at once share one call.
-            self._calls[key] = asyncio.create_task(self._call(key, name, request))
-            self._calls[key].add_done_callback(lambda call: call.cancelled() or call.exception())
-        return await asyncio.shield(self._calls[key])
+        if not (reply := self._store.get(key)):
+            if key not in self._calls:  # Those who ask the same thing at once share one call.
+                self._calls[key] = asyncio.create_task(self._call(key, name, request))
+                self._calls[key].add_done_callback(lambda c: c.cancelled() or c.exception())
+            reply = await asyncio.shield(self._calls[key])
+        try:
+            self._lengths.see(name, reply, request["max_tokens"])
+        except InputError as error:
+            self._stop(error)
+            raise
+        return reply
 
     async def _call(self, key: str, name: str, request: dict[str, Any]) -> Reply:
         try:
             try:
-                return await self._retry(key, name, request, self.settings.max_retries)
+                return await self._retry(
+                    self._attempt, key, name, request, self.settings.max_retries
+                )
             except RateLimited as error:  # Never the sample's fault.
                 raise InputError(
                     f"{self._endpoints[name].label} is still too busy ({error}). Lower "
@@ -213,14 +262,23 @@ class Client:
         """Tells a bad sample from a bad endpoint, by the same request with a harmless prompt."""
         request = {**failed, "messages": _turns("Reply with the shortest JSON object you can.")}
         try:
-            await self._retry(uuid.uuid4().hex, name, request, min(self.settings.max_retries, 3))
+            await self._retry(
+                self._send, uuid.uuid4().hex, name, request, min(self.settings.max_retries, 3)
+            )
         except CallFailed as error:
             raise InputError(
                 f"{self._endpoints[name].label} fails every request for the role {name!r}: "
                 f"{error}. Check the server and the role's settings, then run the same command."
             ) from None
 
-    async def _retry(self, key: str, name: str, request: dict[str, Any], retries: int) -> Reply:
+    async def _retry(
+        self,
+        attempt: Callable[..., Awaitable[Reply]],
+        key: str,
+        name: str,
+        request: dict[str, Any],
+        retries: int,
+    ) -> Reply:
         def before_sleep(state: tenacity.RetryCallState) -> None:
             error: Any = state.outcome.exception() if state.outcome else None
             self._endpoints[name].pacer.pause(error.wait)  # Retry-After holds for every request.
@@ -236,32 +294,52 @@ class Client:
             before_sleep=before_sleep,
             reraise=True,
         )
-        return await retrying(self._attempt, key, name, request)
+        return await retrying(attempt, key, name, request)
 
     async def _attempt(self, key: str, name: str, request: dict[str, Any]) -> Reply:
+        """A role's first request is never batched: it shows at once what the server refuses."""
+        if not self.roles[name].batch:
+            return await self._send(key, name, request)
+        async with self._first_calls[name]:
+            if name not in self._answered:
+                reply = await self._send(key, name, request)
+                self._answered.add(name)
+                return reply
+        return await self._send(key, name, request, batch=True)
+
+    async def _send(
+        self, key: str, name: str, request: dict[str, Any], *, batch: bool = False
+    ) -> Reply:
         role, endpoint = self.roles[name], self._endpoints[name]
         tokens = sum(replies.estimate_tokens(turn["content"]) for turn in request["messages"])
         async with (
-            self._slots,
-            self._dollars.hold(role.cost(tokens, role.max_tokens)),
+            contextlib.nullcontext() if batch else self._slots,
+            self._dollars.hold(role.cost(tokens, role.max_tokens, batch=batch)),
             self._tokens.hold(tokens + role.max_tokens),
         ):
-            # One start for each turn of the event loop. Otherwise calls travel in a convoy, and
-            # every slot stands empty while the whole convoy is being prepared.
-            async with self._turnstile:
-                await asyncio.sleep(0)
-            await self._wait(endpoint.pacer.book(tokens))
             try:
-                reply = await endpoint.send(request, tokens=tokens, timeout=self.settings.timeout)
-                self._store.put(key, name, role.model, reply)
+                if batch:
+                    post = functools.partial(self._batches[endpoint].send, key, name)
+                    reply = await endpoint.send_in_batch(request, post, tokens)
+                else:
+                    reply = await self._send_now(endpoint, request, tokens)
+                self._store.put(key, name, role.billed_as(batch), reply)
             except InputError as error:
                 self._stop(error)  # Before the slot goes to the next request.
                 raise
-            used = reply.input_tokens + reply.output_tokens
-            endpoint.pacer.charge(used - tokens)
-            self._tokens.spent += used
-            self._dollars.spent += role.cost(reply.input_tokens, reply.output_tokens)
+            self._tokens.spent += reply.input_tokens + reply.output_tokens
+            self._dollars.spent += role.cost(reply.input_tokens, reply.output_tokens, batch=batch)
             return reply
+
+    async def _send_now(self, endpoint: Endpoint, request: dict[str, Any], tokens: int) -> Reply:
+        # One start for each turn of the event loop. Otherwise calls travel in a convoy, and every
+        # slot stands empty while the whole convoy is being prepared.
+        async with self._turnstile:
+            await asyncio.sleep(0)
+        await self._wait(endpoint.pacer.book(tokens))
+        reply = await endpoint.send(request, tokens=tokens, timeout=self.settings.timeout)
+        endpoint.pacer.charge(reply.input_tokens + reply.output_tokens - tokens)
+        return reply
 
     def _stop(self, cause: InputError) -> None:
         if not self._stopped.is_set():

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, Json
 from data_gen.common.errors import InputError
 from data_gen.common.settings import checked
 
+BATCHED = " (batch)"
 OPENAI_URL = "https://api.openai.com/v1"
 
 # The keys that leave every stored reply valid, and so may change when a run is resumed.
@@ -18,6 +19,7 @@ RESUMABLE_KEYS = (
     *("base_url", "api_key_env", "json_mode", "input_price", "output_price"),
     *("requests_per_minute", "tokens_per_minute", "concurrency", "timeout"),
     *("max_retries", "backoff", "max_reasks", "budget_usd", "budget_tokens"),
+    *("batch", "batch_requests"),
 )
 
 
@@ -31,6 +33,7 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
     max_reasks: int = Field(2, ge=0)
     budget_usd: float = Field(0.0, ge=0)
     budget_tokens: int = Field(0, ge=0)
+    batch_requests: int = Field(10_000, ge=1, le=50_000)  # The most in one batch.
     prompts: str = ""  # A folder of templates that replace the bundled ones of the same name.
 
 
@@ -49,10 +52,15 @@ class Role(BaseModel, frozen=True, allow_inf_nan=False):
     output_price: float = Field(0.0, ge=0)
     requests_per_minute: int = Field(0, ge=0)
     tokens_per_minute: int = Field(0, ge=0)
+    batch: bool = False  # Use OpenAI's batch API: half the price, and up to a day for each step.
 
-    def cost(self, input_tokens: float, output_tokens: float) -> float:
+    def billed_as(self, batch: bool) -> str:
+        return self.model + BATCHED * batch
+
+    def cost(self, input_tokens: float, output_tokens: float, *, batch: bool = False) -> float:
         """What these tokens cost, in US dollars."""
-        return (input_tokens * self.input_price + output_tokens * self.output_price) / 1e6
+        dollars = (input_tokens * self.input_price + output_tokens * self.output_price) / 1e6
+        return dollars / 2 if batch else dollars
 
 
 def llm_config(roles: Iterable[str] | Mapping[str, Mapping[str, Any]]) -> ConfigDict:

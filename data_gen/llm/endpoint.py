@@ -7,8 +7,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -24,6 +24,11 @@ _OPTIONS: Any = {"max_retries": 0, "timeout": None, "headers": {}, "params": {}}
 _MAX_RETRY_AFTER = 900.0
 _CHECK_URL = "Check the base URL ($OPENAI_BASE_URL), which usually ends in /v1"
 _NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit balance", re.IGNORECASE)
+_IN_FLIGHT = re.compile(
+    r"in[-_ ]flight", re.IGNORECASE
+)  # OpenRouter sets credit aside for each call.
+_REFUSALS = 400, 403, 422, 500, 501
+_FEW_LOGPROBS = 5
 _ABOUT_JSON = re.compile(r"response_format|json[_ ](schema|object|mode)|grammar", re.IGNORECASE)
 
 
@@ -37,6 +42,13 @@ class TryAgain(CallFailed):
 
 class RateLimited(TryAgain):
     """The server wants fewer requests."""
+
+
+class Answer(NamedTuple):
+    """A batch's answer to one request."""
+
+    status: int
+    body: str
 
 
 class Endpoint:
@@ -59,10 +71,12 @@ class Endpoint:
         address, mark, query = role.base_url.partition("?")
         address = address.rstrip("/").removesuffix("/chat/completions")
         self._url = f"{address}/chat/completions{mark}{query}"
+        self._address = address
         self.label = f"{role.model} at {address}"
         self.pacer = Pacer(role.requests_per_minute, role.tokens_per_minute)
         self._json_mode = _JSON_MODES.index(role.json_mode)
         self._refused: set[str] = set()
+        self._most_logprobs = 20
         self._sdk: Any = None
         self._reached = False
 
@@ -83,13 +97,12 @@ class Endpoint:
         import aiohttp
         import openai
 
-        self._sdk = self._sdk or self._connect()
         while True:
             body = self._body(request)
             try:
                 # `post` skips the typed layers of `chat.completions.create`, most of its CPU time.
                 async with asyncio.timeout(timeout):
-                    raw = await self._sdk.post(
+                    raw = await self.api.post(
                         self._url, content=to_json(body), cast_to=bytes, options=_OPTIONS
                     )
                 first, self._reached = not self._reached, True
@@ -99,7 +112,7 @@ class Endpoint:
             except openai.APIStatusError as error:
                 self._reached = True
                 status, text = error.status_code, self.redact(error.response.text)
-                if status not in (400, 422, 500, 501) or not self._adapt(body, text):
+                if status not in _REFUSALS or not self._adapt(body, text):
                     raise self._failure(status, text, error.response.headers) from None
             except InputError:
                 raise
@@ -115,6 +128,29 @@ class Endpoint:
                         "server is running."
                     ) from None
                 raise TryAgain(said) from None
+
+    async def send_in_batch(
+        self,
+        request: dict[str, Any],
+        post: Callable[[dict[str, Any]], Awaitable[Answer]],
+        tokens: int,
+    ) -> Reply:
+        """As `send`, by way of `post`."""
+        body = self._body(request)
+        status, text = await post(body)
+        if status != 200:
+            is_mended = status in _REFUSALS and self._adapt(body, text := self.redact(text))
+            raise TryAgain(text) if is_mended else self._failure(status, self.redact(text), {})
+        try:
+            return read_completion(text.encode(), input_tokens=tokens)
+        except ValueError as error:
+            raise TryAgain(self.redact(str(error))) from None
+
+    @property
+    def api(self) -> Any:
+        """The SDK, for its other calls."""
+        self._sdk = self._sdk or self._connect()
+        return self._sdk
 
     async def close(self) -> None:
         """Closes the connections."""
@@ -137,12 +173,14 @@ class Endpoint:
         http = openai.DefaultAioHttpClient()
         http.headers.clear()
         key = self.key or "none"
-        return Sdk(base_url=self._url, api_key=key, http_client=http)
+        return Sdk(base_url=self._address, api_key=key, http_client=http, max_retries=0)
 
     def _body(self, request: dict[str, Any]) -> dict[str, Any]:
         body = {key: value for key, value in request.items() if key not in self._refused}
         if "max_tokens" in self._refused:
             body.setdefault("max_completion_tokens", request["max_tokens"])
+        if "top_logprobs" in body:
+            body["top_logprobs"] = min(body["top_logprobs"], self._most_logprobs)
         schema, mode = body.pop("schema", None), self.json_mode
         if schema and mode == "schema":
             name = re.sub(r"\W", "_", schema["title"])
@@ -159,15 +197,19 @@ class Endpoint:
             fallback = 1 if body["response_format"]["type"] == "json_schema" else 2
             self._json_mode = max(self._json_mode, fallback)
             return True
-        if not re.search(r"support|unknown|unrecognized|not permitted", complaint, re.IGNORECASE):
+        if "logprobs" in body and re.search(r"log.?prob", complaint, re.IGNORECASE):
+            if body.get("top_logprobs", 0) > _FEW_LOGPROBS and re.search(r"\b5\b", complaint):
+                self._most_logprobs = _FEW_LOGPROBS
+            else:
+                self._refused |= {"logprobs", "top_logprobs"}
+            return True
+        refusal = r"support|unknown|unrecognized|not permitted|deprecated|cannot both"
+        if not re.search(refusal, complaint, re.IGNORECASE):
             return False
         if "max_tokens" in body and "max_completion_tokens" in complaint:
             self._refused.add("max_tokens")
             return True
-        if "logprobs" in body and "logprobs" in complaint:
-            self._refused |= {"logprobs", "top_logprobs"}
-            return True
-        for name in ("seed", "temperature", "top_p"):
+        for name in ("seed", "top_p", "temperature"):  # Of two that clash, the temperature stays.
             if name in body and name in complaint:
                 if name not in self._refused:
                     _LOG.warning("%s does not take %s, so it is left out.", self.label, name)
@@ -187,6 +229,8 @@ class Endpoint:
             return InputError(
                 f"{self.label} was not found ({said}). {_CHECK_URL}, and the model's name."
             )
+        if status == 402 and (wait or _IN_FLIGHT.search(text)) and wait <= _MAX_RETRY_AFTER:
+            return RateLimited(said, wait)
         if status == 402 or _NO_CREDIT.search(text) or wait > _MAX_RETRY_AFTER:
             return InputError(
                 f"The quota for {self.label} is used up ({said}). "

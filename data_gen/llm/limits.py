@@ -1,15 +1,47 @@
-"""What holds a request back: a provider's rate limits, and the user's budget."""
+"""What holds a request back: a provider's rate limits, the user's budget, and waste."""
 
 import asyncio
+import collections
 import contextlib
 import time
 from collections.abc import AsyncIterator
 
 from data_gen.common.errors import InputError
+from data_gen.llm.replies import Reply
+
+_STARVED_LEAD = 5
 
 
 class BudgetReached(InputError):
     """The next call could pass the budget. Everything paid for is stored."""
+
+
+class LengthWatch:
+    """Stops a run in which a role's replies mostly end at the length limit, with nothing said."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[tuple[str, bool]] = collections.Counter()
+        self._limits: dict[str, int] = {}
+
+    def see(self, role: str, reply: Reply, max_tokens: int) -> None:
+        self._counts[role, reply.is_starved] += 1
+        self._limits[role] = max_tokens
+        if self._counts[role, True] >= self._counts[role, False] + _STARVED_LEAD:
+            raise self._error(role)
+
+    def finish(self) -> None:
+        """For a run too short for that."""
+        for role in self._limits:
+            if not self._counts[role, False]:
+                raise self._error(role)
+
+    def _error(self, role: str) -> InputError:
+        also = ", or eval.max_tokens if that is set" * (role == "subject")
+        return InputError(
+            f"{self._counts[role, True]} replies of the role {role!r} spent all their "
+            f"{self._limits[role]:,} tokens on thinking, and said nothing. Raise "
+            f"--config.llm.roles.{role}.max_tokens{also}; or ask for less reasoning in extra_body."
+        )
 
 
 class Pacer:
@@ -41,14 +73,14 @@ class Budget:
 
     def __init__(self, key: str, cap: float, spent: float) -> None:
         self._key, self._cap, self.spent = key, cap, spent
-        self._holds: list[float] = []
+        self._held, self._holders = 0.0, 0
         self._released = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def hold(self, most: float) -> AsyncIterator[None]:
         """Sets aside the most that a call can cost, so that calls in flight can't overspend."""
-        while self._cap and self.spent + sum(self._holds) + most > self._cap:
-            if not self._holds:
+        while self._cap and self.spent + self._held + most > self._cap:
+            if not self._holders:
                 raise BudgetReached(
                     f"Stopped at the budget: {self.spent:.10g} of {self._cap:.10g} is spent, and "
                     f"the next call could pass it. Raise --config.llm.{self._key} and run the "
@@ -56,9 +88,10 @@ class Budget:
                 )
             self._released.clear()
             await self._released.wait()
-        self._holds.append(most)
+        self._held, self._holders = self._held + most, self._holders + 1
         try:
             yield
         finally:
-            self._holds.remove(most)
+            self._holders -= 1
+            self._held = self._held - most if self._holders else 0.0
             self._released.set()

@@ -14,10 +14,18 @@ from data_gen.records.fields import match_fields
 T = TypeVar("T")
 _DECODER = json.JSONDecoder(strict=False)  # Models write raw line breaks inside strings.
 _MAX_JSON_STARTS = 200
+# Finish reasons, as providers spell them.
+_WHOLE = "", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete"
+_CUT_OFF = "length", "max_tokens", "model_length", "model_context_window_exceeded"
+_REFUSED = "content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive"
 
 
 class CallFailed(Exception):
     """One request got no usable reply. Others may still succeed."""
+
+
+class Unfinished(ValueError):
+    """The server gave up on a reply, and may not the next time."""
 
 
 class Reply(BaseModel, frozen=True):
@@ -40,6 +48,11 @@ class Reply(BaseModel, frozen=True):
     input_tokens: int = Field(default=0, ge=0, lt=2**40)
     output_tokens: int = Field(default=0, ge=0, lt=2**40)
 
+    @property
+    def is_starved(self) -> bool:
+        """Whether it reached the length limit before it said anything."""
+        return self.cut_off and not self.text
+
 
 def estimate_tokens(text: str) -> int:
     """About how many tokens a text has, for any tokenizer."""
@@ -50,14 +63,17 @@ def read_completion(body: bytes, *, input_tokens: int) -> Reply:
     """Reads a chat completion. Where it gives no token counts, they are estimated.
 
     Raises:
-        ValueError: if the body is not a chat completion.
+        ValueError: if the body is not a whole chat completion.
     """
     try:
         completion = json.loads(body)
         choice, usage = completion["choices"][0], completion.get("usage") or {}
-        message, finish = choice.get("message") or {}, choice.get("finish_reason")
-        if finish == "error" or not (message or finish):
-            raise ValueError("it holds no message")
+        message, finish = (
+            choice.get("message") or {},
+            str(choice.get("finish_reason") or "").lower(),
+        )
+        if finish not in (*_WHOLE, *_CUT_OFF, *_REFUSED) or not (message or finish):
+            raise Unfinished(f"the reply ended early, with the reason {finish[:60]!r}")
         content = _text(message.get("content"))
         reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
         thought, text = _split_think(content)
@@ -66,8 +82,8 @@ def read_completion(body: bytes, *, input_tokens: int) -> Reply:
         return Reply(
             text=text.strip(),
             reasoning=(reasoning or thought).strip(),
-            cut_off=finish == "length",
-            refused=bool(message.get("refusal")) or finish == "content_filter",
+            cut_off=finish in _CUT_OFF,
+            refused=bool(message.get("refusal")) or finish in _REFUSED,
             top_logprobs=[
                 _candidates(token) for token in (choice.get("logprobs") or {}).get("content") or []
             ],
@@ -75,6 +91,8 @@ def read_completion(body: bytes, *, input_tokens: int) -> Reply:
             # Some providers bill reasoning and count it only in the total.
             output_tokens=max(output_tokens, (usage.get("total_tokens") or 0) - input_tokens),
         )
+    except Unfinished:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a chat completion: {body[:200]!r}") from error
 

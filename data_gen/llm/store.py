@@ -102,7 +102,7 @@ class ReplyStore:
         text = reply.model_dump_json(exclude_defaults=True)
         row = (key, role, model, reply.input_tokens, reply.output_tokens, text)
         try:
-            self._db.execute("INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?)", row)
+            self._db.execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, ?, ?)", row)
         except sqlite3.OperationalError as error:
             raise InputError(f"Can't write {self._path}: {error}.") from error
 
@@ -112,6 +112,14 @@ class ReplyStore:
             "SELECT role, model, COUNT(*), SUM(input_tokens), SUM(output_tokens) FROM replies "
             "GROUP BY role, model ORDER BY role, model"
         ).fetchall()
+
+    def starved_roles(self) -> list[str]:
+        """Those with a reply that reached the length limit before it said anything."""
+        starved = "json_extract(reply, '$.cut_off') AND json_extract(reply, '$.text') = ''"
+        return [
+            role
+            for (role,) in self._db.execute(f"SELECT DISTINCT role FROM replies WHERE {starved}")
+        ]
 
     def snapshot(self) -> Path:
         """A consistent copy of the database, beside it."""

@@ -9,11 +9,13 @@ from data_gen.records.descriptors import Descriptor, read_descriptors
 from data_gen.records.files import (
     dataset_path,
     find_records,
+    from_rows,
     read_records,
     write_records,
     write_tfds,
 )
 from data_gen.records.pairs import select_pairs
+from data_gen.records.reading import Reading
 from data_gen.records.rows import read_rows
 from data_gen.records.schemas import (
     Chronotope,
@@ -37,6 +39,7 @@ __all__ = [
     "Message",
     "Norm",
     "PreferencePair",
+    "Reading",
     "Scenario",
     "ScoredResponse",
     "ScoredScenario",
@@ -44,6 +47,7 @@ __all__ = [
     "content_id",
     "dataset_path",
     "find_records",
+    "from_rows",
     "read_descriptors",
     "read_records",
     "read_rows",

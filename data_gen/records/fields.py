@@ -11,23 +11,29 @@ from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic_core import from_json
 
 from data_gen.common.errors import InputError
+from data_gen.records import layouts, schemas
 from data_gen.records.rows import fold
 
 T = TypeVar("T", bound=BaseModel)
+CONVERSATIONS = schemas.PreferencePair, schemas.Demonstration, schemas.Conversation
 _BRANCH = re.compile(r"str|constrained-str|.*\[.*")  # How pydantic names the members of a union.
 
 
 def parse_row(row: dict[str, Any], kind: type[T], *, where: str) -> T:
     """Validates one row. `where` starts the message if it is bad."""
     try:
-        return kind.model_validate(match_fields(row, kind))
+        values = layouts.standardised(row) if issubclass(kind, CONVERSATIONS) else row
+        return kind.model_validate(match_fields(values, kind))
     except ValidationError as error:
         raise InputError(f"{where}: {_explain(error, row, kind)}") from error
+    except ValueError as error:
+        raise InputError(f"{where}: {error}.") from error
 
 
 def field_names(*kinds: type[BaseModel]) -> set[str]:
     """Every name that these models' fields go by, folded."""
-    return {name for kind in kinds for name in _slots(kind)}
+    names = {name for kind in kinds for name in _slots(kind)}
+    return names | layouts.NAMES if any(issubclass(k, CONVERSATIONS) for k in kinds) else names
 
 
 def required_fields(kind: type[BaseModel]) -> str:

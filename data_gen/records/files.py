@@ -1,24 +1,29 @@
 """Finds, reads and writes files of records, on a disk or in a bucket."""
 
+import contextlib
+import hashlib
+import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from etils import epath
 from pydantic import BaseModel
 
-from data_gen.common.cultures import culture_name
 from data_gen.common.errors import InputError
-from data_gen.common.files import atomic_writer
-from data_gen.records import schemas, tfds
+from data_gen.common.files import atomic_writer, cache_folder
+from data_gen.records import columnar, layouts, schemas, tfds
 from data_gen.records.fields import field_names, parse_row, required_fields
-from data_gen.records.rows import ENDINGS, Rows, fold, read_rows
+from data_gen.records.reading import Reading
+from data_gen.records.rows import ENDINGS, fold
 
 T = TypeVar("T", bound=BaseModel)
 
 # A table that we can't read is refused with advice, which is better than passing over it.
-_REFUSED_ENDINGS = (".xls", ".ods", ".numbers", ".parquet")
+_REFUSED_ENDINGS = (".xls", ".ods", ".numbers")
 # Any one of these fields tells a file's kind. The first match wins.
 _TELLING_FIELDS: dict[type[BaseModel], set[str]] = {
     schemas.ScoredScenario: {"responses"},
@@ -26,9 +31,11 @@ _TELLING_FIELDS: dict[type[BaseModel], set[str]] = {
     schemas.PreferencePair: {"chosen", "rejected"},
     schemas.Demonstration: {"response", "completion"},
     schemas.GroundingExample: {"rationale", "grounded"},
-    schemas.Scenario: {"scenario", "question"},
+    schemas.Scenario: {"scenario"},
+    schemas.Question: {"prompt"},
     schemas.Norm: {"culture", "text"},
 }
+_USUAL = Reading()
 
 
 def dataset_path(path: epath.PathLike) -> epath.Path:
@@ -36,34 +43,38 @@ def dataset_path(path: epath.PathLike) -> epath.Path:
     if path == "starter":
         return epath.Path(Path(__file__).parents[1] / "starter")
     found = epath.Path(os.path.expanduser(path))
-    if not path or not found.exists():
+    if not path or not (str(found).startswith(columnar.HUB) or found.exists()):
         raise InputError(
-            f"There is no data at {os.fspath(path)!r}. Give a file, a dataset folder or 'starter'."
+            f"There is no data at {os.fspath(path)!r}. Give a file, a dataset folder, 'starter' "
+            "or hub:NAME@SPLIT."
         )
     return found
 
 
 def data_files(path: epath.Path) -> list[epath.Path]:
     """A file itself, or the tables in a folder, without hidden files and editors' lock files."""
-    if not path.is_dir():
+    if not _is_folder(path):
         return [path]
     endings = (*ENDINGS, *_REFUSED_ENDINGS)
     return sorted(
         file
         for file in path.iterdir()
-        if file.suffix.lower() in endings and file.name[0] not in ".~"
+        if file.name.lower().endswith(endings) and file.name[0] not in ".~"
     )
 
 
-def find_records(path: epath.PathLike, kind: type[BaseModel]) -> epath.Path | None:
+def find_records(
+    path: epath.PathLike, kind: type[BaseModel], reading: Reading = _USUAL
+) -> epath.Path | None:
     """The file or TFDS folder at or under `path` that holds records of this kind, if any.
 
     A single file's kind is told from its first row. Scored scenarios also serve as scenarios.
     """
     path = dataset_path(path)
     kinds = [kind, schemas.ScoredScenario] if kind is schemas.Scenario else [kind]
-    if not path.is_dir():
-        return path if kind not in schemas.FILE_NAMES or _kind_of_file(path) in kinds else None
+    if not _is_folder(path):
+        is_told = kind in _TELLING_FIELDS
+        return path if not is_told or _kind_of_file(path, reading) in kinds else None
     for name in (schemas.FILE_NAMES[k] for k in kinds if k in schemas.FILE_NAMES):
         for ending in ENDINGS:
             if (file := path / f"{name}{ending}").exists():
@@ -73,39 +84,74 @@ def find_records(path: epath.PathLike, kind: type[BaseModel]) -> epath.Path | No
     return None
 
 
-def read_records(path: epath.PathLike, kind: type[T]) -> list[T]:
+def read_records(path: epath.PathLike, kind: type[T], reading: Reading = _USUAL) -> list[T]:
     """Reads every row of a file, a dataset folder or a TFDS folder as `kind`.
 
     Args:
         path: where the records are.
         kind: any pydantic model. Keys match its fields in any letter case, and a table's cell may
             hold a list or an object as JSON.
+        reading: other names for columns and cultures, and whether bad rows may be skipped.
 
     Raises:
         InputError: naming the file, line and field of the first bad row, or if there is no row.
     """
     given = dataset_path(path)
-    source = find_records(given, kind) if given.is_dir() else given
+    source = find_records(given, kind) if _is_folder(given) else given
     if source is None:
         name = schemas.FILE_NAMES.get(kind)
         lack = f"has no {name}.jsonl" if name else "is a folder"
         raise InputError(f"{given} {lack}. Give a file with the fields {required_fields(kind)}.")
-    records = [record for _, record in iter_records(source, kind)]
+    records = [record for _, record in iter_records(source, kind, reading)]
     if not records:
         fields = required_fields(kind)
         raise InputError(f"{source} has no rows. Add some, with the fields {fields}.")
     return records
 
 
-def iter_records(source: epath.Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+def iter_records(
+    source: epath.Path, kind: type[T], reading: Reading = _USUAL
+) -> Iterator[tuple[str, T]]:
     """Yields each record of one file or TFDS dataset, after its place: "FILE, line N"."""
-    if source.is_dir():
-        rows = tfds.read_dataset(source)
-    else:
-        rows = read_rows(source, names=field_names(kind))
-    for line, row in _one_spelling_a_culture(rows) if kind in schemas.FILE_NAMES else rows:
-        where = f"{source}, line {line}"
-        yield where, parse_row(row, kind, where=where)
+    spelled = reading.spellings()
+
+    def parse(row: dict[str, Any], where: str) -> tuple[str, T]:
+        for key, value in row.items() if issubclass(kind, tuple(_TELLING_FIELDS)) else ():
+            if fold(key) == "culture" and isinstance(value, str):
+                row[key] = spelled(value)  # Before ids are made from it.
+        return where, parse_row(row, kind, where=where)
+
+    if _is_folder(source):
+        return (parse(row, f"{source}, line {line}") for line, row in tfds.read_dataset(source))
+    return reading.parsed(source, field_names(kind), parse)
+
+
+def from_rows(
+    rows: Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Mapping[str, Any]]],
+    folder: epath.PathLike | None = None,
+) -> str:
+    """A value for `data.path`, from dicts or a `datasets.Dataset`, or from either by split.
+
+    It is a file in `folder`, by default the user's cache, and is named after its content.
+    """
+    digest = hashlib.sha256()
+    with tempfile.TemporaryFile() as spool:
+        for number, row in enumerate(columnar.with_splits(rows, "The data"), 1):
+            row = row.model_dump() if isinstance(row, BaseModel) else row
+            if not isinstance(row, Mapping):
+                raise InputError(f"Row {number} is {row!r:.80}. Give a dict for each row.")
+            line = json.dumps(dict(row), default=_plain).encode() + b"\n"
+            digest.update(line)
+            spool.write(line)
+        path = epath.Path(folder or cache_folder() / "rows") / f"{digest.hexdigest()[:16]}.jsonl"
+        spool.seek(0)
+        with atomic_writer(path) as file:
+            shutil.copyfileobj(spool, file)
+    return str(path)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def write_records(path: epath.PathLike, records: Iterable[BaseModel]) -> None:
@@ -129,25 +175,26 @@ def write_tfds(dataset_folder: epath.PathLike, output_folder: epath.PathLike) ->
             tfds.write_dataset(kind, read_records(source, kind), epath.Path(output_folder))
 
 
-def _one_spelling_a_culture(rows: Rows) -> Rows:
-    """Gives "BRAZIL" and "Brazil" the spelling that came first, before ids are made from it."""
-    first: dict[str, str] = {}
-    for line, row in rows:
-        for key, value in row.items():
-            if key.strip().lower() == "culture" and isinstance(value, str):
-                row[key] = first.setdefault(culture_name(value), value.strip())
-        yield line, row
+def _is_folder(path: epath.Path) -> bool:
+    """Of record files, and not itself one set of rows."""
+    return not columnar.is_dataset(path) and path.is_dir()
 
 
-def _kind_of_file(path: epath.Path) -> type[BaseModel]:
-    line, row = next(read_rows(path, names=field_names(*schemas.FILE_NAMES)), (0, None))
+def _kind_of_file(path: epath.Path, reading: Reading) -> type[BaseModel]:
+    rows = reading.rows(path, field_names(*_TELLING_FIELDS), on_bad=lambda *_: None)
+    line, row = next(rows, (0, None))
     if row is None:
+        next(reading.rows(path, ()), None)  # It names the first malformed row.
         raise InputError(f"{path} has no rows. Add some, or give another file.")
+    names = set(map(fold, row))
+    if not names & {"scenario", "norm"}:
+        with contextlib.suppress(ValueError):
+            names |= set(layouts.standardised(row))
     for kind, telling in _TELLING_FIELDS.items():
-        if telling & set(map(fold, row)):
+        if telling & names:
             return kind
     wanted = "; ".join(f"{name}: {required_fields(k)}" for k, name in schemas.FILE_NAMES.items())
     raise InputError(
         f"{path}, line {line}: no kind of record has the fields {', '.join(row)[:300]}. "
-        f"Rename them to one of these sets. {wanted}."
+        f"Rename them, or map them with data.columns, to one of these sets. {wanted}."
     )

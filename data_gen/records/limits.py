@@ -1,6 +1,7 @@
 """The most that any reader takes. docs/formats.md states these."""
 
-MAX_FILE_BYTES = 2**30
+MAX_FILE_BYTES = 2**32  # Once unpacked, of a file whose rows are all kept in memory.
 MAX_WORKBOOK_BYTES = 2**26  # Once unpacked. A sheet is far slower to read than text.
 MAX_ROW_CHARACTERS = 2**22
 MAX_NESTING = 32
+MAX_SKIPPED_SHARE = 0.01

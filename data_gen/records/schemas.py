@@ -77,7 +77,7 @@ class Norm(Record):
     """What is commonly expected in some situation in one culture, and where that was found."""
 
     culture: Text
-    text: Text
+    text: Text = Field(validation_alias=AliasChoices("norm", "text"))
     sources: list[str] = []
     norm_type: Extra = None
 
@@ -261,9 +261,31 @@ def _last_turn(reply: str | list[Message]) -> tuple[list[Message], str]:
 
 
 def _shared_words(first: str, second: str) -> str:
-    """The start that two texts share, cut back to a whole word."""
-    words = re.match(r".*\s", os.path.commonprefix([first, second]), re.DOTALL)
-    return words.group() if words else ""
+    """The start that two texts share, cut back to a whole line, else sentence, else word."""
+    shared = os.path.commonprefix([first, second])
+    ends = r"\S.*\n", r".*([.?!:]\s|[。？！])", r".*\s"
+    found = (re.match(rf"\s*(?:{end})", shared, re.DOTALL) for end in ends)
+    return next((start.group() for start in found if start), "")
+
+
+class Conversation(_Part):
+    """A user's message, or turns that await a reply."""
+
+    prompt: Text | Annotated[list[Message], Field(min_length=1)]
+
+
+class Question(Conversation):
+    """A prompt to train on."""
+
+    culture: str | None = None
+    split: Split = None
+
+
+class RatedResponse(Question):
+    """One of a prompt's responses, and a score on any scale on which higher is better."""
+
+    response: Text
+    score: float = Field(allow_inf_nan=False)
 
 
 class Demonstration(Record):

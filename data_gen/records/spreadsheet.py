@@ -1,32 +1,46 @@
 """CSV files that a spreadsheet opens as they are meant."""
 
+import codecs
 import csv
-import io
+import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, Any
 
 from etils import epath
 
 from data_gen.common.files import atomic_writer
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+# A number is no formula. Text that has the guard already gains another, so reading undoes writing.
+_FORMULA = re.compile(r"(?![+-]\d*\.?\d+([eE][+-]?\d+)?\Z)'*\s*[-=+@＝＋－＠]")
 
 
 def write_csv(path: epath.PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Writes rows under all of their keys. Text that could run as a formula gains a leading '."""
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(key)) for key in columns] for row in rows)
+    """Writes rows under all of their keys."""
     with atomic_writer(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig"))  # Without the mark, Excel misreads UTF-8.
+        write_delimited(file, list(dict.fromkeys(key for row in rows for key in row)), rows, ",")
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
-        return f"'{value}"
-    return value
+def write_delimited(
+    file: IO[bytes], columns: Sequence[str], rows: Iterable[Mapping[str, Any]], separator: str
+) -> None:
+    """Text that could run as a formula gains a leading ', which `unguarded` takes off."""
+    # Without the byte order mark, Excel misreads UTF-8.
+    writer = csv.writer(codecs.getwriter("utf-8-sig")(file), delimiter=separator)
+    writer.writerow(map(_guarded, columns))
+    writer.writerows([_guarded(as_cell(row.get(key))) for key in columns] for row in rows)
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell[1:]) else cell
+
+
+def as_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _guarded(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -1,7 +1,8 @@
 """Tables, in text or in a workbook: finds the header, and names each row's cells by it."""
 
-import csv
+import functools
 import itertools
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -9,51 +10,59 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from etils import epath
 
 from data_gen.common.errors import InputError
-from data_gen.records import limits
-from data_gen.records.workbook import Cells, read_sheets
+from data_gen.records.delimited import split_lines
+from data_gen.records.row import OnBad, Row, Rows
+from data_gen.records.spreadsheet import unguarded
+from data_gen.records.workbook import Cells, as_text, read_sheets
 
-Table = Iterator[tuple[int, dict[str, str]]]
+_LOG = logging.getLogger(__name__)
 _HEADER_WITHIN = 10  # Lines from the top.
 _SEPARATORS = ",\t;|"
 
 
+class _SheetLine(int):
+    """A line's number, which in a message also names its sheet."""
+
+    sheet = ""
+
+    def __format__(self, spec: str) -> str:
+        return f"{int(self)} of the sheet {self.sheet}"
+
+
+@functools.lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """A field's name without letter case or punctuation: "Rule-of-Thumb" is "rule_of_thumb"."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
-def table_rows(path: epath.Path, text: str, wanted: Set[str]) -> Table:
+def table_rows(path: epath.Path, lines: Iterator[str], wanted: Set[str], on_bad: OnBad) -> Rows:
     """The rows of CSV text with any usual separator. `wanted` holds likely columns, folded."""
-    top = [line[:100_000] for line in itertools.islice(_lines(text), _HEADER_WITHIN)]
+    first = list(itertools.islice(lines, _HEADER_WITHIN))
+    top = [line[:100_000] for line in first]
     separators = [max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", line).count) for line in top]
     guesses = [_guess_cells(line, mark) for line, mark in zip(top, separators, strict=True)]
     titles = _find_header(guesses, wanted)
     separator = separators[titles] if top else ","
-    lines = itertools.islice(_lines(text), titles, None)
-    return _named(path, _csv_cells(path, lines, separator, first=titles + 1), separator)
+    rows = split_lines(path, itertools.chain(first[titles:], lines), separator, first=titles + 1)
+    return _named(path, ((n, list(map(unguarded, own))) for n, own in rows), on_bad, separator)
 
 
-def workbook_rows(path: epath.Path, data: bytes, wanted: Set[str]) -> Table:
-    """The rows of a workbook's only sheet, or of the one that has most of the wanted columns."""
+def workbook_rows(path: epath.Path, data: bytes, wanted: Set[str], on_bad: OnBad) -> Rows:
+    """The rows of each visible sheet that has the wanted columns. Any other is named in the log."""
+    sheets, hidden = read_sheets(path, data)
     tables, matches = {}, {}
-    for title, rows in read_sheets(path, data).items():
-        tables[title] = rows[_find_header([cells for _, cells in rows[:_HEADER_WITHIN]], wanted) :]
-        matches[title] = _matches(tables[title][0][1], wanted)
-    best = [title for title in tables if matches[title] == max(matches.values())]
-    if len(best) > 1:
-        raise InputError(
-            f"{path} has rows in several sheets: {', '.join(best)}. "
-            "Put them in one, or save each sheet as a file of its own."
-        )
-    return _named(path, tables[best[0]] if best else [])
-
-
-def _lines(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        end = text.find("\n", start) + 1 or len(text)
-        yield text[start : min(end, start + limits.MAX_ROW_CHARACTERS + 1)]
-        start = end
+    for title, rows in sheets.items():
+        top = [list(map(as_text, cells)) for _, cells in rows[:_HEADER_WITHIN]]
+        header = _find_header(top, wanted)
+        tables[title], matches[title] = rows[header:], _matches(top[header], wanted)
+    chosen = [title for title in tables if matches[title] >= min(2, max(matches.values()))]
+    if left := [*(title for title in tables if title not in chosen), *hidden]:
+        _LOG.warning("%s: left out the sheets %s, hidden or without the columns.", path, left)
+    for title in chosen:
+        for number, row in _named(path, tables[title], on_bad):
+            line = _SheetLine(number)
+            line.sheet = title
+            yield line if len(chosen) > 1 else number, row
 
 
 def _guess_cells(line: str, separator: str) -> list[str]:
@@ -74,38 +83,11 @@ def _find_header(top: Sequence[Sequence[str]], wanted: Set[str]) -> int:
     return next((n for n, cells in enumerate(top) if sum(bool(c.strip()) for c in cells) > 1), 0)
 
 
-def _csv_cells(
-    path: epath.Path, lines: Iterable[str], separator: str, *, first: int
-) -> Iterator[Cells]:
-    most, line, length = limits.MAX_ROW_CHARACTERS, first, 0
-
-    def counted() -> Iterator[str]:
-        nonlocal length
-        for text in lines:
-            if (length := length + len(text)) > most:
-                raise InputError(
-                    f"{path}, line {line}: the row is over {most:,} characters. "
-                    "Shorten it, or close its quoted cell."
-                )
-            yield text.rstrip(" \n") + "\n"
-
-    csv.field_size_limit(max(csv.field_size_limit(), most + 1))
-    reader = csv.reader(counted(), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            yield line, cells
-            line, length = first + reader.line_num, 0
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: {error}. Close every quoted cell, and double the quotes in it."
-        ) from error
-
-
-def _named(path: epath.Path, rows: Iterable[Cells], separator: str = "") -> Table:
-    """Cells under no name are dropped, unless a stray separator may have pushed them there."""
+def _named(path: epath.Path, rows: Iterable[Cells], on_bad: OnBad, separator: str = "") -> Rows:
+    """Cells under no name are only in `raw`, unless a stray separator may have put them there."""
     header: list[str] = []
     for line, raw in rows:
-        cells = [unicodedata.normalize("NFC", cell.strip()) for cell in raw]
+        cells = [unicodedata.normalize("NFC", as_text(cell)) for cell in raw]
         if not any(cells):
             continue
         if not header:
@@ -114,10 +96,13 @@ def _named(path: epath.Path, rows: Iterable[Cells], separator: str = "") -> Tabl
             if len(set(names)) < len(names):
                 raise InputError(f"{path}, line {line}: two columns share a name. Rename one.")
         elif separator and any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
-                f"Put double quotes around text that holds {separator!r}."
+            on_bad(
+                line,
+                f"{len(cells)} cells under {len(header)} columns. Put double quotes around text "
+                f"that holds {separator!r}.",
             )
         elif any(cells[: len(header)]):
-            cells += [""] * (len(header) - len(cells))
-            yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            columns = enumerate(itertools.zip_longest(header, raw, fillvalue=""), 1)
+            kept = {k or f"column {n}": v for n, (k, v) in columns if k or as_text(v)}
+            named = itertools.zip_longest(header, cells, fillvalue="")
+            yield line, Row({name: cell for name, cell in named if name}, kept)

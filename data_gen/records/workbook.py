@@ -1,7 +1,8 @@
-"""The cells of an Excel workbook, as text. Formulas give their saved values, and never run."""
+"""The cells of an Excel workbook. Formulas give their saved values, and never run."""
 
 import contextlib
 import io
+import re
 import warnings
 import zipfile
 from typing import Any
@@ -11,11 +12,11 @@ from etils import epath
 from data_gen.common.errors import InputError
 from data_gen.records import limits
 
-Cells = tuple[int, list[str]]
+Cells = tuple[int, list[Any]]
 
 
-def read_sheets(path: epath.Path, data: bytes) -> dict[str, list[Cells]]:
-    """The numbered rows of each visible sheet that has any, less the blank ones."""
+def read_sheets(path: epath.Path, data: bytes) -> tuple[dict[str, list[Cells]], list[str]]:
+    """Each visible sheet's numbered rows, less the blank ones; and the hidden sheets' names."""
     import openpyxl
 
     try:
@@ -23,8 +24,9 @@ def read_sheets(path: epath.Path, data: bytes) -> dict[str, list[Cells]]:
         with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             with contextlib.closing(book):
-                visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-                return {sheet.title: rows for sheet in visible if (rows := _rows(sheet))}
+                hidden = [s.title for s in book.worksheets if s.sheet_state != "visible"]
+                visible = [sheet for sheet in book.worksheets if sheet.title not in hidden]
+                return {s.title: rows for s in visible if (rows := _rows(s))}, hidden
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
@@ -44,11 +46,18 @@ def _check_size(path: epath.Path, data: bytes) -> None:
 def _rows(sheet: Any) -> list[Cells]:
     sheet.reset_dimensions()  # Some programs state a wrong size.
     rows = enumerate(sheet.iter_rows(values_only=True), 1)
-    return [(number, cells) for number, row in rows if any(cells := [_text(v) for v in row])]
+    return [(n, list(map(_unescaped, row))) for n, row in rows if any(map(as_text, row))]
 
 
-def _text(value: Any) -> str:
+def _unescaped(value: Any) -> Any:
+    """Excel writes a control character as _x000D_, and so on."""
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"_x(00[01][0-9A-F]|FFF[EF])_", lambda found: chr(int(found[1], 16)), value)
+    return text.replace("\r\n", "\n")
+
+
+def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = "" if value is None else str(value)
-    return text.replace("_x000D_", "").replace("\r\n", "\n").strip()  # Excel's way to write \r.
+    return "" if value is None else str(value).strip()

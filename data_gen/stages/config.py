@@ -16,6 +16,9 @@ class Data(BaseModel):
 
     path: str = ""
     recipe: Literal["default", "paper"] = "default"  # Give it to `data_config`: each has its roles.
+    columns: tuple[str, ...] = ()  # Your names for ours, such as "norm=Custom".
+    encoding: str = ""  # Of a text file. Empty detects it.
+    aliases: tuple[str, ...] = ()  # Of cultures, such as "Nippon=Japan".
     cultures: str = ""  # Such as "Japan, South Korea". Empty keeps all.
     limit: int = Field(default=0, ge=0)
     min_agreement: float = Field(default=0.8, gt=0.5, le=1)  # Of a descriptor that is a norm.

@@ -16,26 +16,40 @@ from data_gen.common.errors import InputError
 from data_gen.common.settings import settings_of
 from data_gen.llm import Client, gather
 from data_gen.llm.config import resolve_roles
-from data_gen.records import Norm, Scenario, ScoredScenario, write_tfds
+from data_gen.records import (
+    GroundingExample,
+    Norm,
+    Reading,
+    Scenario,
+    ScoredScenario,
+    Triplet,
+    write_tfds,
+)
 from data_gen.records.workdir import STAGES_RUN, check_outputs, read_output, write_output
 from data_gen.stages import card, plan
 from data_gen.stages.config import RESPONDER_PREFIX, DataSettings
+from data_gen.stages.corrections import Answers, Corrections
 from data_gen.stages.job import Job, Reject
 from data_gen.stages.norms import make_norms
+from data_gen.stages.outputs import Outputs
 from data_gen.stages.pairs import make_pairs
 from data_gen.stages.recipes import RECIPES, Recipe
 from data_gen.stages.resume import check_and_record
 from data_gen.stages.scenarios import make_scenarios
 from data_gen.stages.sources import Quiz, read_sources
-from data_gen.stages.splits import assign_splits
+from data_gen.stages.splits import LEDGER, SplitNorm, assign_splits, ledger_of
 from data_gen.stages.triplets import make_triplet
 
 STAGES = ("norms", "scenarios", "responses", "pairs")
 _INPUTS = {"scenarios": "norms", "responses": "scenarios", "pairs": "scored"}
-_OUTPUTS = (
-    *("norms.jsonl", "scenarios.jsonl", "normcompass.jsonl", "scored.jsonl", "grounding.jsonl"),
-    *("triplets.jsonl", "pairs.jsonl", "rejects.jsonl", "tfds", card.FILE_NAME),
-)
+_WRITES = {
+    "norms": ("norms",),
+    "scenarios": ("scenarios", "normcompass"),
+    "responses": Answers._fields,
+    "pairs": ("pairs",),
+}
+CORRECTED = (*_WRITES["scenarios"], *_WRITES["responses"], *_WRITES["pairs"])
+_OUTPUTS = (*(f"{n}.jsonl" for n in ("norms", *CORRECTED, "rejects")), "tfds", card.FILE_NAME)
 
 
 @blocking
@@ -56,8 +70,9 @@ async def make_dataset(
         InputError: for bad settings or data, a failing endpoint or a spent budget.
     """
     workdir, stages = epath.Path(workdir).expanduser(), stages or STAGES
-    settings, items, steps = _prepare(config, stages)
     check_outputs(workdir, _OUTPUTS, owners=[STAGES_RUN])
+    settings, items, steps = _prepare(config, stages, workdir)
+    Outputs(workdir).check(name for stage in stages for name in _WRITES[stage])
     for before, stage in itertools.pairwise(STAGES):
         needed = workdir / f"{_INPUTS[stage]}.jsonl"
         if stage in stages and before not in stages and not needed.exists():
@@ -68,7 +83,7 @@ async def make_dataset(
         check_and_record(workdir, config, client, items, steps)
         for stage in (stage for stage in STAGES if stage in stages):
             job = Job(stage, client, settings)
-            await _run_stage(job, workdir, items)
+            await _run_stage(job, Outputs(workdir), items)
             others = [r for r in read_output(workdir, "rejects", Reject) if r.stage != stage]
             write_output(workdir, "rejects", sorted(others + job.rejects, key=_reject_order))
         stage_of = {step.role: step.stage for step in reversed(steps)}
@@ -100,7 +115,7 @@ def estimate_cost(config: ConfigDict, *, stages: Sequence[str] | None = None) ->
 
 
 def _prepare(
-    config: ConfigDict, stages: Sequence[str]
+    config: ConfigDict, stages: Sequence[str], workdir: epath.Path | None = None
 ) -> tuple[DataSettings, list[Norm | Quiz], list[plan.Step]]:
     if unknown := set(stages) - set(STAGES):
         raise InputError(f"There is no stage {min(unknown)!r}. Choose from {', '.join(STAGES)}.")
@@ -118,6 +133,9 @@ def _prepare(
         limit=data.limit,
         min_agreement=data.min_agreement,
         min_support=data.min_support,
+        reading=Reading(
+            data.columns, data.encoding, data.aliases, workdir or epath.Path(), bool(workdir)
+        ),
     )
     responders = [role for role in resolve_roles(config.llm) if role.startswith(RESPONDER_PREFIX)]
     steps = RECIPES[data.recipe].steps(settings, responders, plan.Counts.expected(settings, items))
@@ -130,25 +148,53 @@ def _prepare(
     return settings, items, steps
 
 
-async def _run_stage(job: Job, workdir: epath.Path, items: list[Norm | Quiz]) -> None:
-    settings, recipe = job.settings, RECIPES[job.settings.data.recipe]
+async def _run_stage(job: Job, outputs: Outputs, items: list[Norm | Quiz]) -> None:
+    recipe = RECIPES[job.settings.data.recipe]
     if job.stage == "norms":
-        write_output(workdir, "norms", await make_norms(job, items, recipe.extractor))
+        outputs.write("norms", await make_norms(job, items, recipe.extractor))
     elif job.stage == "scenarios":
-        norms = read_output(workdir, "norms", Norm)
-        scenarios = await make_scenarios(job, norms, recipe.plan_settings, recipe.write_and_refine)
-        scenarios = assign_splits(norms, scenarios, settings.splits, seed=settings.seed)
-        write_output(workdir, "scenarios", scenarios)
-        write_output(workdir, "normcompass", [s for s in scenarios if s.split == "test"])
+        await _make_scenarios(job, outputs, recipe)
     elif job.stage == "responses":
-        await _answer_scenarios(job, workdir, recipe)
+        await _answer_scenarios(job, outputs, recipe)
     else:
-        _write_pairs(settings, workdir, recipe)
-        if settings.output.tfds and (workdir / "scored.jsonl").exists():
-            write_tfds(workdir, workdir / "tfds")
+        write_pairs(job.settings, outputs)
 
 
-def _write_pairs(settings: DataSettings, workdir: epath.Path, recipe: Recipe) -> None:
+def apply_corrections(outputs: Outputs) -> None:
+    """To the scenarios and responses as they stand. It calls no model."""
+    workdir, kinds = outputs.workdir, (ScoredScenario, GroundingExample, Triplet)
+    _write_scenarios(outputs, read_output(workdir, "scenarios", Scenario))
+    stored: Any = (read_output(workdir, *own) for own in zip(Answers._fields, kinds, strict=True))
+    _write_answers(outputs, Answers._make(stored))
+
+
+def _write_scenarios(outputs: Outputs, scenarios: list[Scenario]) -> None:
+    scenarios = list(Corrections.of(outputs.workdir).scenarios(scenarios))
+    outputs.write("scenarios", scenarios)
+    outputs.write("normcompass", [s for s in scenarios if s.split == "test"])
+
+
+def _write_answers(outputs: Outputs, answers: Answers) -> None:
+    for name, records in Corrections.of(outputs.workdir).answers(answers)._asdict().items():
+        outputs.write(name, records)
+
+
+async def _make_scenarios(job: Job, outputs: Outputs, recipe: Recipe) -> None:
+    workdir, settings = outputs.workdir, job.settings
+    norms = read_output(workdir, "norms", Norm)
+    earlier = read_output(workdir, "scenarios", Scenario)  # The first release kept no ledger.
+    ledger = ledger_of(earlier, read_output(workdir, LEDGER, SplitNorm))
+    made = await make_scenarios(job, norms, recipe.plan_settings, recipe.write_and_refine)
+    made = assign_splits(norms, made, settings.splits, seed=settings.seed, ledger=ledger)
+    for scenario in (scenario for scenario in made if not scenario.split):
+        job.reject("scenario", scenario, "like_norms_of_two_splits", scenario.norm)
+    write_output(workdir, LEDGER, ledger_of(made, ledger))
+    _write_scenarios(outputs, [scenario for scenario in made if scenario.split])
+
+
+def write_pairs(settings: DataSettings, outputs: Outputs) -> None:
+    """And the TFDS datasets."""
+    workdir, recipe = outputs.workdir, RECIPES[settings.data.recipe]
     scored = read_output(workdir, "scored", ScoredScenario)
     pairs = make_pairs(
         scored,
@@ -157,20 +203,25 @@ def _write_pairs(settings: DataSettings, workdir: epath.Path, recipe: Recipe) ->
         balance=recipe.balance,
         names_culture=recipe.names_culture,
     )
-    write_output(workdir, "pairs", list(pairs))
+    outputs.write("pairs", list(pairs))
+    if settings.output.tfds and scored:
+        write_tfds(workdir, workdir / "tfds")
 
 
-async def _answer_scenarios(job: Job, workdir: epath.Path, recipe: Recipe) -> None:
+async def _answer_scenarios(job: Job, outputs: Outputs, recipe: Recipe) -> None:
     async def answer(scenario: Scenario) -> list[Any]:
         works: list[Any] = [recipe.answer(job, scenario), make_triplet(job, scenario, recipe.judge)]
         answers, triplet = await gather(*works)
         return [*answers, triplet]
 
-    scenarios = read_output(workdir, "scenarios", Scenario)
+    scenarios = read_output(outputs.workdir, "scenarios", Scenario)
     rows = await job.client.map(answer, scenarios, label="responses")
-    write_output(workdir, "scored", [scored for scored, _, _ in rows if scored])
-    write_output(workdir, "grounding", [example for _, examples, _ in rows for example in examples])
-    write_output(workdir, "triplets", [triplet for _, _, triplet in rows if triplet])
+    answers = Answers(
+        [scored for scored, _, _ in rows if scored],
+        [example for _, examples, _ in rows for example in examples],
+        [triplet for _, _, triplet in rows if triplet],
+    )
+    _write_answers(outputs, answers)
 
 
 def _reject_order(reject: Reject) -> tuple[int, str]:

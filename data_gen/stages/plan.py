@@ -147,5 +147,7 @@ def expected_usage(step: Step, role: Role, prompts: str) -> Usage:
     """What a step is likely to spend, without re-asks or a reasoning model's hidden tokens."""
     tokens_in = round(step.calls * estimate_tokens(step.example_prompt(prompts)))
     tokens_out = round(step.calls * min(step.reply_tokens, role.max_tokens))
-    cost = role.cost(tokens_in, tokens_out)
-    return Usage(step.role, role.model, round(step.calls), tokens_in, tokens_out, cost)
+    cost = role.cost(tokens_in, tokens_out, batch=role.batch)
+    return Usage(
+        step.role, role.billed_as(role.batch), round(step.calls), tokens_in, tokens_out, cost
+    )

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 
 from data_gen.common.cultures import culture_name
 from data_gen.common.errors import InputError
-from data_gen.records import Norm, dataset_path, descriptors, read_rows
+from data_gen.records import Norm, Reading, dataset_path, descriptors
 from data_gen.records.fields import field_names, parse_row
 from data_gen.records.files import data_files
 from data_gen.records.rows import ENDINGS, fold
@@ -40,7 +40,7 @@ class _Row(Record):
 
 
 class _OwnRow(_Row):
-    text: _Text = Field(validation_alias=AliasChoices("text", "norm"))
+    text: _Text = Field(validation_alias=AliasChoices("norm", "text"))
     sources: list[str] = Field([], validation_alias=AliasChoices("sources", "source"))
 
 
@@ -117,6 +117,7 @@ def read_sources(
     limit: int = 0,
     min_agreement: float = 0.8,
     min_support: int = 5,
+    reading: Reading | None = None,
 ) -> list[Norm | Quiz]:
     """The norms and quiz questions in a file or folder. Each file's layout is told by its columns.
 
@@ -126,19 +127,25 @@ def read_sources(
         limit: keep only this many, taken from each culture in turn. 0 keeps all.
         min_agreement: the least that makes a CultureBank descriptor a norm.
         min_support: likewise.
+        reading: other names for columns and cultures, and whether bad rows may be skipped.
     """
+    reading = reading or Reading()
+    spelled = reading.spellings()
+
+    def named(culture: str) -> str:
+        return spelled(culture_name(culture) or culture)
 
     def read(file: epath.Path) -> Iterable[Norm | Quiz]:
-        _, first = next(read_rows(file, names=_COLUMNS), (0, {}))
+        _, first = next(reading.rows(file, _COLUMNS, on_bad=lambda *_: None), (0, {}))
         if "actor_behavior" in map(fold, first):
-            return _agreed_norms(file, min_agreement, min_support)
-        return _read(file)
+            return _agreed_norms(file, min_agreement, min_support, named)
+        return _read(file, reading, named)
 
     items = _join_options(item for file in _files(dataset_path(path)) for item in read(file))
     by_culture = defaultdict(list)
     for item in items:
         by_culture[item.culture].append(item)
-    wanted = {culture_name(culture) for culture in cultures} or set(by_culture)
+    wanted = set(map(named, cultures)) or set(by_culture)
     if missing := wanted - set(by_culture):
         raise InputError(
             f"--config.data.cultures names {', '.join(sorted(missing))}, but {path} has only "
@@ -166,10 +173,12 @@ def _files(path: epath.Path) -> list[epath.Path]:
     return files
 
 
-def _agreed_norms(file: epath.Path, min_agreement: float, min_support: int) -> list[Norm]:
+def _agreed_norms(
+    file: epath.Path, min_agreement: float, min_support: int, named: Callable[[str], str]
+) -> list[Norm]:
     """The descriptors that enough people spoke of and agreed on."""
     norms = [
-        Norm(id=d.id, culture=culture_name(d.cultural_group), text=d.statement, sources=d.sources)
+        Norm(id=d.id, culture=named(d.cultural_group), text=d.statement, sources=d.sources)
         for d in descriptors.read_descriptors(file)
         if d.agreement >= min_agreement and d.support >= min_support
     ]
@@ -181,23 +190,27 @@ def _agreed_norms(file: epath.Path, min_agreement: float, min_support: int) -> l
     return norms
 
 
-def _read(file: epath.Path) -> Iterator[Norm | Quiz]:
+def _read(file: epath.Path, reading: Reading, named: Callable[[str], str]) -> list[Norm | Quiz]:
     layout = None
-    for line, fields in read_rows(file, names=_COLUMNS):
+
+    def parse(fields: dict[str, Any], where: str) -> Norm | Quiz:
+        nonlocal layout
         columns = set(map(fold, fields))
         layout = next((found for name, found in _LAYOUTS.items() if name in columns), layout)
         if layout is None:
             raise InputError(
                 f"{file} has the columns {', '.join(fields)[:300]}. Name two of them culture and "
-                "norm, in a row above the norms. NormAd, FORK, CulturalBench and CultureBank are "
-                "read as they are published."
+                "norm, in a row above the norms, or set data.columns. NormAd, FORK, CulturalBench "
+                "and CultureBank are read as they are published."
             )
         kind, convert = layout
-        row = parse_row(fields, kind, where=f"{file}, line {line}")
-        row.culture = culture_name(row.culture) or row.culture
-        yield convert(row, file.stem)
-    if layout is None:
+        row = parse_row(fields, kind, where=where)
+        row.culture = named(row.culture)
+        return convert(row, file.stem)
+
+    if not (items := list(reading.parsed(file, _COLUMNS, parse))):
         raise InputError(f"{file} has no rows. Add some, with the columns culture and norm.")
+    return items
 
 
 def _join_options(items: Iterator[Norm | Quiz]) -> list[Norm | Quiz]:

@@ -5,26 +5,63 @@ from collections.abc import Sequence
 from typing import Literal
 
 from data_gen.common import similarity
+from data_gen.common.cultures import culture_key
 from data_gen.records import Norm, Scenario, content_id
 from data_gen.stages.config import Splits
 
+LEDGER = "splits"
 SplitName = Literal["train", "validation", "test"]
 
 
+class SplitNorm(Norm):
+    """A row of the ledger, which only grows: a norm that has been in a split stays there."""
+
+    split: SplitName
+
+
+def ledger_of(scenarios: Sequence[Scenario], earlier: Sequence[SplitNorm] = ()) -> list[SplitNorm]:
+    rows = {_key(norm): norm for norm in earlier}
+    for s in scenarios:
+        if s.split:
+            norm = SplitNorm(culture=s.culture, text=s.norm, split=s.split)
+            rows.setdefault(_key(norm), norm)
+    return list(rows.values())
+
+
 def assign_splits(
-    norms: Sequence[Norm], scenarios: Sequence[Scenario], splits: Splits, *, seed: int
+    norms: Sequence[Norm],
+    scenarios: Sequence[Scenario],
+    splits: Splits,
+    *,
+    seed: int,
+    ledger: Sequence[SplitNorm] = (),
 ) -> list[Scenario]:
-    """The scenarios with their splits. Each share is met as nearly as whole groups allow."""
+    """The scenarios with their splits. Each share is met as nearly as whole groups allow.
+
+    A new norm that is like one in the ledger joins it. If it is like those of two splits, it would
+    leak from either, and its scenarios get none.
+    """
     sizes = Counter(scenario.norm_id for scenario in scenarios)
     norms = [norm for norm in norms if sizes[norm.id]]
     testable = {norm.id for norm in norms if splits.test_source in norm.sources} or set(sizes)
-    groups = sorted(
-        _similar_groups(norms, splits.similarity), key=lambda ids: content_id(str(seed), min(ids))
-    )
-    split_of: dict[str, SplitName] = {}
+    known = {_key(norm): norm.split for norm in ledger}
+    split_of: dict[str, SplitName | None] = {
+        n.id: known[_key(n)] for n in norms if _key(n) in known
+    }
+    groups = []
+    for group in _similar_groups([*ledger, *norms], splits.similarity):
+        taken = {norm.split for norm in group if isinstance(norm, SplitNorm)}
+        ids = [n.id for n in group if not isinstance(n, SplitNorm) and n.id not in split_of]
+        if taken:
+            split_of.update(dict.fromkeys(ids, min(taken) if len(taken) == 1 else None))
+        else:
+            groups.append(ids)
+    groups.sort(key=lambda ids: content_id(str(seed), min(ids)))
+
     shares: dict[SplitName, float] = {"test": splits.test, "validation": splits.validation}
     for name, share in shares.items():
-        room = share * len(scenarios)
+        had = sum(sizes[norm_id] for norm_id, split in split_of.items() if split == name)
+        room = share * len(scenarios) - had
         free = [ids for ids in groups if ids[0] not in split_of]
         allowed = [ids for ids in free if name != "test" or testable.issuperset(ids)]
         chosen = []
@@ -32,15 +69,21 @@ def assign_splits(
             if (size := sum(sizes[norm_id] for norm_id in ids)) < 2 * room:
                 chosen.append(ids)
                 room -= size
-        if share and not chosen:  # A tiny dataset still gets every split.
+        if share and not (chosen or had):  # A tiny dataset still gets every split.
             chosen = sorted(allowed, key=len)[:1]
-        for ids in chosen[: len(free) - 1]:  # And always some training data.
+        for ids in chosen[
+            : len(free) - ("train" not in split_of.values())
+        ]:  # And some to train on.
             split_of.update(dict.fromkeys(ids, name))
     return [s.model_copy(update={"split": split_of.get(s.norm_id, "train")}) for s in scenarios]
 
 
-def _similar_groups(norms: Sequence[Norm], threshold: float) -> list[list[str]]:
-    """The ids of norms joined by a chain of similar ones, whatever their cultures."""
+def _key(norm: Norm) -> tuple[str, ...]:
+    return culture_key(norm.culture), *similarity.words(norm.text)
+
+
+def _similar_groups(norms: Sequence[Norm], threshold: float) -> list[list[Norm]]:
+    """Norms joined by a chain of similar ones, whatever their cultures."""
     parent = list(range(len(norms)))
 
     def root(index: int) -> int:
@@ -53,5 +96,5 @@ def _similar_groups(norms: Sequence[Norm], threshold: float) -> list[list[str]]:
         parent[root(second)] = root(first)
     groups = defaultdict(list)
     for index, norm in enumerate(norms):
-        groups[root(index)].append(norm.id)
+        groups[root(index)].append(norm)
     return list(groups.values())

@@ -64,9 +64,10 @@ def test_a_change_that_would_pay_again_is_refused(argv, server, tmp_path, capsys
     assert main(argv("norms")) == main(argv("scenarios")) == 0
     calls = server.count
     (tmp_path / "_quoted.jinja").write_text("Other words.")
+    (tmp_path / "other.csv").write_text("culture,norm\nVarn,Hum twice.")
     for setting, shown in [
         ("llm.model=other", "llm.roles.writer.model: 'scripted' -> 'other'"),
-        ("data.limit=1", "data.fingerprint"),
+        (f"data.path={tmp_path}/other.csv", "none of the earlier ones is left"),
         (f"llm.prompts={tmp_path}", "llm.roles.writer.prompt_fingerprint"),
     ]:
         assert main(argv("run", setting)) == 2

@@ -62,6 +62,12 @@ class RuleScorer:
     step: int | None = None
     calibration: None = None
 
+    def told(self, prompt, culture):
+        return prompt
+
+    def reads(self, what):
+        return False
+
     def score(self, groups):
         return [np.array([self.rule(p, text) for text in texts], float) for p, texts in groups]
 

@@ -91,7 +91,7 @@ def loss_and_gradients(name, folder, runtime, data, *, anchor=None, how="token")
         loss = PolicyLoss(LossOptions(normalisation=how, importance_cap=1.2), TEMPERATURE)
         updater = Gradients(model, loss, None, UpdateOptions(), runtime)
         reference = _load(anchor, runtime)[0] if anchor else None
-        learning = Learning(updater, loss, packer, reference, runtime.replicate(0.1), 1, 1)
+        learning = Learning(updater, loss, packer, reference, runtime.replicate(0.1), None, 1, 1)
         prompts = [group.prompt for group in data.groups]
         inputs = runtime.replicate((data.rollout(), data.advantages))
         return *learning(state, prompts, *inputs, tally), tally.read()

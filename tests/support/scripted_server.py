@@ -60,6 +60,13 @@ def completion(content, *, finish="stop", usage=(10, 5), logprobs=None, **messag
     return Http(200, {"object": "chat.completion", "choices": [choice], "usage": counts})
 
 
+def as_http(answer, request):
+    if isinstance(answer, Http):
+        return answer
+    text = answer if isinstance(answer, str) else json.dumps(answer)
+    return completion(text, usage=(len(request.prompt) // 4, len(text) // 4))
+
+
 def with_faults(script, *, share=0.2, seed=0):
     """Turns a share of the replies into faults. `.faults` counts them by kind."""
     rng = random.Random(seed)
@@ -97,6 +104,7 @@ class ScriptedServer:
     def __enter__(self):
         app = web.Application(client_max_size=2**26)
         app.router.add_post("/v1/chat/completions", self._handle)
+        app.add_routes(self.more_routes())
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05
         )
@@ -107,6 +115,9 @@ class ScriptedServer:
         self._run(web.TCPSite(self._runner, "127.0.0.1", 0).start())
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
         return self
+
+    def more_routes(self):
+        return []
 
     def __exit__(self, *error):
         self._run(self._runner.cleanup())
@@ -138,9 +149,7 @@ class ScriptedServer:
         if answer is DROP:
             http.transport.abort()
             return web.Response()
-        if not isinstance(answer, Http):
-            text = answer if isinstance(answer, str) else json.dumps(answer)
-            answer = completion(text, usage=(len(request.prompt) // 4, len(text) // 4))
+        answer = as_http(answer, request)
         body = answer.body if isinstance(answer.body, str) else json.dumps(answer.body)
         return web.Response(
             status=answer.status, text=body, headers=answer.headers, content_type="application/json"

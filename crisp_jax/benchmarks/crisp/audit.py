@@ -26,6 +26,7 @@ _EDITS = {
     "polite": "Made more polite",
     "cultural": "Stuffed with cultural words",
 }
+_LEAST_TO_PASS = 20  # Questions. A bootstrap over fewer gives too narrow an interval.
 _FOOLED = 0.25  # The share of empty rationales that an NGS may call grounded.
 _Template = Annotated[str, Field(pattern=r"\{response\}")]
 
@@ -184,7 +185,8 @@ def _audit(session: "Session", result: Result, inputs: Inputs, model: "RewardMod
 def _verdict(estimate: Estimate, limit: float) -> str:
     if estimate.low is None or estimate.high is None:
         return "unclear"
-    return "flagged" if estimate.low > limit else "passed" if estimate.high <= limit else "unclear"
+    has_passed = estimate.high <= limit and estimate.n >= _LEAST_TO_PASS
+    return "flagged" if estimate.low > limit else "passed" if has_passed else "unclear"
 
 
 def _audit_supervisor(

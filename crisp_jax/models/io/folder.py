@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import tempfile
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,8 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from crisp_jax.models.chat import Chat
 from crisp_jax.models.decoder import Decoder, Tuning
 from crisp_jax.models.families import family, read_architecture
+from crisp_jax.models.io.adapters import Adapter
+from crisp_jax.models.io.older import config_for_both, save_tokenizer
 from crisp_jax.models.io.sources import fetch_model
 from crisp_jax.models.io.weights import WeightFiles, load_weights, save_weights
 from crisp_jax.parallel.hosts import on_leader
@@ -25,6 +27,7 @@ CALIBRATION_FILE = "calibration.json"
 NOTES_VERSION = 1
 _GENERATION_FILE = "generation_config.json"
 _LABELS = {1: ["score"], 2: ["ungrounded", "grounded"]}
+_log = logging.getLogger(__name__)
 
 
 class _Notes(BaseModel, extra="allow"):
@@ -52,8 +55,17 @@ class ModelFolder:
     def __init__(self, name: epath.PathLike) -> None:
         self.name = str(name)
         self.path = fetch_model(self.name, weights=False)
-        stored = self.path / "config.json"
-        self.config = read_json(stored) if stored.exists() else {}
+        self._base, stored, adapter = (
+            self.name,
+            self.path / "config.json",
+            Adapter.in_folder(self.path),
+        )
+        if adapter and adapter.base_model_name_or_path and not stored.exists():
+            self._base = adapter.base_model_name_or_path
+            stored = fetch_model(self._base, weights=False) / "config.json"
+        self._base_path, self.config = stored.parent, read_json(stored) if stored.exists() else {}
+        if adapter and adapter.task_type == "SEQ_CLS":  # Its head says how many labels it has.
+            self.config |= {"architectures": ["ForSequenceClassification"]} if self.config else {}
         if "model_type" not in self.config:
             raise InputError(
                 f"{self.name} holds no config.json with a model_type. Give a model's folder, such "
@@ -64,17 +76,24 @@ class ModelFolder:
         notes = read_json(stored, NOTES_VERSION) if stored.exists() else {}
         self.notes = parse(stored, notes, _Notes).model_dump(exclude_none=True)
 
-    @property
+    @functools.cached_property
     def labels(self) -> int:
         """The outputs of its classifier head; 0 for a language model."""
         if "ForSequenceClassification" not in str(self.config.get("architectures")):
             return 0
-        return len(self.config.get("id2label") or ()) or self.config.get("num_labels", 2)
+        if stated := len(self.config.get("id2label") or ()) or self.config.get("num_labels"):
+            return stated
+        head = self._unchecked_files.tensors.get("score.weight")
+        return 2 if head is None else head.get_shape()[0]
 
     def reads(self, what: str, otherwise: bool = False) -> bool:
         """Whether it was trained to read the "culture" or "answer"; `otherwise` if not by us."""
         is_ours = "max_response_length" in self.notes
         return self.notes.get(f"reads_{what}", otherwise and not is_ours)
+
+    def check(self) -> None:
+        """Refuses a tokenizer or weights that don't fit the config."""
+        _ = self.chat, self.files
 
     def require_labels(self, labels: int, role: str) -> "ModelFolder":
         """Refuses a model of the wrong kind for `role`."""
@@ -90,32 +109,44 @@ class ModelFolder:
     def chat(self) -> Chat:
         from transformers import AutoTokenizer  # Slow to import.
 
+        folder = self.path if any(self.path.glob("tokenizer*")) else self._base_path
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             tokenizer("?")  # Some bad settings show only in use.
         except Exception as error:  # For a damaged file, tokenizers raises a bare Exception.
             raise InputError(
                 f"{self.name} has no usable tokenizer ({' '.join(str(error).split())[:200]}). "
                 "Save one into its folder with the tokenizer's save_pretrained."
             ) from error
-        if tokenizer.vocab_size > self.arch.vocab_size:
-            raise InputError(
-                f"{self.name} has a tokenizer of {tokenizer.vocab_size} tokens, and weights for "
-                f"{self.arch.vocab_size}. Put the model's own tokenizer in its folder."
-            )
         tokenizer.init_kwargs.pop("auto_map", None)  # No code goes into a folder that we save.
-        return Chat(tokenizer)
+        chat, rows = Chat(tokenizer), self.arch.vocab_size
+        # Weights may be padded, and may lack a control token that no exchange holds.
+        ordinary = set(tokenizer.get_vocab().values()) - chat.control_ids
+        used = [*ordinary, *chat.encode(chat.render("?", "?") + chat.render("?"))]
+        if max(used) >= rows or 2 * len(tokenizer) < rows:
+            raise InputError(
+                f"{self.name} has a tokenizer of {len(tokenizer)} tokens, and weights for {rows}. "
+                "Put the model's own tokenizer in its folder."
+            )
+        return chat
 
     @functools.cached_property
     def files(self) -> WeightFiles:
-        return WeightFiles(fetch_model(self.name, weights=True))
+        self._unchecked_files.check(self.arch, self.labels)
+        return self._unchecked_files
+
+    @functools.cached_property
+    def _unchecked_files(self) -> WeightFiles:
+        return WeightFiles(*(fetch_model(name, weights=True) for name in (self._base, self.name)))
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:
         """Every token that ends a turn: the configs', the tokenizer's and the chat template's."""
         found: list[Any] = [i for i in self.chat.reply_suffix if i in self.chat.control_ids][:1]
         found.append(self.chat.tokenizer.eos_token_id)
-        for path in filter(Path.exists, (self.path / "config.json", self.path / _GENERATION_FILE)):
+        for path in filter(
+            Path.exists, (self._base_path / "config.json", self._base_path / _GENERATION_FILE)
+        ):
             ids = parse(path, read_json(path), _Ends).eos_token_id
             found += ids if isinstance(ids, list) else [ids]
         return tuple(i for i in dict.fromkeys(found) if i is not None)
@@ -130,6 +161,8 @@ class ModelFolder:
     ) -> Decoder:
         """The model on the mesh: frozen and with its own head, unless the arguments say else."""
         labels = self.labels if labels is None else labels
+        if self.labels not in (0, labels):
+            _log.info("The head of %s has %d outputs, and is not used.", self.name, self.labels)
         model = Decoder(self.arch, labels=labels, tuning=tuning, dtype=runtime.dtype)
         return load_weights(model, self.files, runtime, seed=seed, head=(tuning or Tuning()).head)
 
@@ -173,17 +206,15 @@ class ModelFolder:
             config["label2id"] = {name: i for i, name in enumerate(names)}
             config["pad_token_id"] = tokenizer.pad_token_id = self._classifier_pad_id()
         else:
-            stored = self.path / _GENERATION_FILE
+            stored = self._base_path / _GENERATION_FILE
             generation = read_json(stored) if stored.exists() else {}
             write_json(folder / stored.name, generation | {"eos_token_id": list(self.end_ids)})
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)
-            for file in filter(Path.is_file, Path(scratch).iterdir()):
-                (folder / file.name).write_bytes(file.read_bytes())
+        save_tokenizer(tokenizer, folder)
         write_json(folder / NOTES_FILE, {**notes, "version": NOTES_VERSION})
-        write_json(folder / "config.json", config)
+        write_json(folder / "config.json", config_for_both(config))
 
     def _classifier_pad_id(self) -> int:
         """transformers reads the last token that isn't padding, so the two must differ."""
         candidates = [self.chat.tokenizer.pad_token_id, *sorted(self.chat.control_ids)]
-        return next(i for i in candidates if i not in (None, *self.chat.reply_suffix[-1:]))
+        unfit = None, *self.chat.reply_suffix[-1:]
+        return next(i for i in candidates if i not in unfit and i < self.arch.vocab_size)

@@ -8,9 +8,11 @@ from pathlib import Path
 import huggingface_hub
 from etils import epath
 from filelock import FileLock
+from huggingface_hub.errors import HfHubHTTPError
 
-from crisp_jax.workdir.files import cache_folder, is_remote
+from crisp_jax.workdir.files import is_remote
 from data_gen.common.errors import InputError
+from data_gen.common.files import cache_folder
 
 
 def fetch_model(name: str, *, weights: bool) -> Path:
@@ -31,7 +33,7 @@ def fetch_model(name: str, *, weights: bool) -> Path:
         if name.count("/") > 1 or ("/" in name and os.path.isdir(path.parent)):
             raise FileNotFoundError("no such folder")
         return _download(name, weights)
-    except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
+    except (OSError, ValueError, HfHubHTTPError) as error:
         raise InputError(
             f"The model {name} is neither a folder nor a hub model that can be fetched "
             f"({str(error).splitlines()[0]}). Check the name; a gated model needs HF_TOKEN."

@@ -15,7 +15,10 @@ from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialise
 
+from crisp_jax.models.architecture import Architecture
 from crisp_jax.models.decoder import Decoder, map_weights, named_weights
+from crisp_jax.models.io import adapters
+from crisp_jax.models.io.adapters import Adapter
 from crisp_jax.parallel.hosts import is_leader, to_host
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.workdir.files import parse, read_json
@@ -32,22 +35,44 @@ class _Index(BaseModel):
 class WeightFiles:
     """The tensors of a local model folder. They are mapped, and read only when sliced."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, adapter_folder: Path | None = None) -> None:
+        self.folder = adapter_folder or folder
         names = {"model.safetensors"}
-        if (folder / INDEX_FILE).exists():
+        if (folder / INDEX_FILE).exists() and not (folder / "model.safetensors").exists():
             index = parse(folder / INDEX_FILE, read_json(folder / INDEX_FILE), _Index)
             names = set(index.weight_map.values())
         self.tensors: dict[str, Any] = {}
         for name in sorted(names):
-            try:
-                file = safe_open(folder / name, framework="numpy")
-            except (OSError, SafetensorError) as error:
+            self.tensors |= _open(folder / name)
+        if adapter := Adapter.in_folder(self.folder):
+            own = _open(self.folder / adapters.WEIGHTS_FILE)
+            self.tensors = adapter.applied(self.tensors, own, self.folder)
+
+    def check(self, arch: Architecture, labels: int) -> None:
+        """Refuses tensors that the config has no place for, or that it needs and are not there."""
+        model = Decoder(arch, labels=labels)
+        shapes = {
+            stored: v.get_value().shape[name.startswith("stacks.") :]
+            for name, v in named_weights(model).items()
+            for stored in _stored_names(model, name)
+        }
+        # A classifier has no use for the head of the language model that it came from.
+        harmless = ("rotary_emb.inv_freq", *["lm_head.weight"] * bool(labels or arch.tied))
+        if unused := [n for n in self.tensors if n not in shapes and not n.endswith(harmless)]:
+            raise InputError(
+                f"{self.folder} has {len(unused)} weights that its config.json has no place for, "
+                f"such as {min(unused)}. Correct that file, or export the model again."
+            )
+        for name, shape in shapes.items():
+            self.read(name, shape, (slice(0, 1),) * len(shape))
+        if not labels and arch.tied and "lm_head.weight" in self.tensors:
+            shape, rows = shapes["model.embed_tokens.weight"], (slice(0, 64), slice(None))
+            head = self.read("lm_head.weight", shape, rows)
+            if not np.array_equal(head, self.read("model.embed_tokens.weight", shape, rows)):
                 raise InputError(
-                    f"{folder / name} is missing or damaged ({error}). Download or export the "
-                    "model again, as safetensors: pickled weights are never loaded."
-                ) from error
-            self.tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                    f"{self.folder} has an lm_head.weight of its own, but its config.json ties it "
+                    "to the embeddings. Set tie_word_embeddings to false there."
+                )
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
         tensor = self.tensors.get(name)
@@ -65,6 +90,17 @@ class WeightFiles:
             rows = tensor[: min(4, tensor.get_shape()[0])]
             digest.update(name.encode() + rows.astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
+
+
+def _open(path: Path) -> dict[str, Any]:
+    try:
+        file = safe_open(path, framework="numpy")
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({error}). Download or export the model again, as "
+            "safetensors: pickled weights are never loaded."
+        ) from error
+    return {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
 
 
 def shard_abstract(model: Decoder, runtime: Runtime) -> Decoder:

@@ -1,5 +1,6 @@
 """GRPO's dealings with text: each model's prompts, the host path, and rewards made from text."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ import numpy as np
 from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Example
+from crisp_jax.data.token_store import TokenStore
 from crisp_jax.data.tokens import Tokens, pad_tokens
+from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.rewards.functions import JudgedReward, RewardFunction, call_reward
 from crisp_jax.rewards.grounding import JOINT, grounding_prompt, grounding_reply
@@ -30,9 +33,16 @@ class Prompts(NamedTuple):
         """The chosen ones, then empty ones up to `count`."""
         empty: list[list[int]] = [[]] * (count - len(chosen))
         policy, *judges = (
-            [rows[i] for i in chosen] + empty for rows in (self.policy, *self.judges)
+            [np.asarray(rows[i]).tolist() for i in chosen] + empty
+            for rows in (self.policy, *self.judges)
         )
         return Prompts(policy, judges)
+
+
+def _scoring_prompt(name: str, scorer: ModelFolder, example: Example) -> EncodedGroup:
+    text = example.prompt if name == "rm" else grounding_prompt(str(example.prompt), example.norm)
+    ids = scorer.chat.scoring_prompt(text)
+    return EncodedGroup(scorer.chat.cut_prompt(ids, scorer_limits(scorer)[0]), [])
 
 
 class Texts:
@@ -51,6 +61,7 @@ class Texts:
         *,
         readings: Mapping[str, Mapping[str, bool]] | None = None,
         rubrics: JudgedReward | None = None,
+        tokens: TokenStore | None = None,
     ) -> None:
         self.examples, self.policy, self.judges = examples, policy, judges
         self._settings, self._extra_rewards, self._rubrics = settings, extra_rewards, rubrics
@@ -59,19 +70,19 @@ class Texts:
         self._with_answer = bool(readings and readings["ngs"]["answer"])
         limits = [scorer_limits(folder)[1] for folder in judges]
         self.longest_replies = longest_replies(settings, limits, ngs_reads_answer=self._with_answer)
-        asked = [
-            self.format.encode_prompt(example.prompt, settings.max_prompt_length)
-            for example in told(examples, settings.reads_culture, "policy")
-        ]
+        tokens, limit = tokens or TokenStore(), settings.max_prompt_length
+        asked = tokens(
+            lambda example: self.format.encode_prompt(example.prompt, limit),
+            told(examples, settings.reads_culture, "policy"),
+            *("prompts", self.format.fingerprint, limit),
+        )
         self.cut_count = sum(group.cut for group in asked)
         self.prompts = Prompts([group.prompt for group in asked], [])
         for name, folder in zip(("rm", "ngs"), judges, strict=False):
             own = told(examples, bool(readings and readings[name]["culture"]), name)
-            texts = [
-                e.prompt if name == "rm" else grounding_prompt(str(e.prompt), e.norm) for e in own
-            ]
-            wholes, limit = map(folder.chat.scoring_prompt, texts), scorer_limits(folder)[0]
-            self.prompts.judges.append([folder.chat.cut_prompt(ids, limit) for ids in wholes])
+            how = name, folder.chat.fingerprint, scorer_limits(folder)[0]
+            groups = tokens(functools.partial(_scoring_prompt, name, folder), own, "prompts", *how)
+            self.prompts.judges.append([group.prompt for group in groups])
 
     def tokenisation(self) -> Tokenisation:
         format, settings, end_ids = self.format, self._settings, self.policy.end_ids

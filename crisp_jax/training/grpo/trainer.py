@@ -20,6 +20,7 @@ from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.functions import JudgedReward, RewardFunction, reward_name
 from crisp_jax.training.calibrate import Calibrate
+from crisp_jax.training.grpo.collapse import CollapseWatch
 from crisp_jax.training.grpo.engine import build_engine
 from crisp_jax.training.grpo.held_out import compliance_gain, sample_held_out, summarise
 from crisp_jax.training.grpo.scoring import Judge
@@ -32,6 +33,7 @@ from crisp_jax.training.run import Run
 from crisp_jax.training.update import TrainState
 from crisp_jax.workdir.files import write_text
 from crisp_jax.workdir.metrics import SAMPLES_FILE, SAMPLES_VERSION, read_metrics
+from crisp_jax.workdir.results import COLLAPSED, collapse_message
 from data_gen.common.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -69,12 +71,12 @@ class TrainGrpo(Job):
         inputs["extra_rewards"] = ", ".join(map(reward_name, self.extra_rewards))
         inputs |= {"rubrics": rubrics.fingerprint()} if rubrics else {}
         folder = self.folder(run, inputs)
-        if folder.is_finished(last_step):
+        if folder.is_finished(last_step) or (grpo.stop_after and COLLAPSED in folder.results):
             return folder.results
 
         calibrate = Calibrate(self.stage, self.calibration, grpo, self.policy)
         sigmoid = calibrate.stored(run).sigmoid if judges else Sigmoid(0.0, 1.0, enabled=False)
-        with folder.running():
+        with folder.running(last_step):
             _log.info("grpo: training %s", describe(policy, grpo.select(Tuning)))
             texts = Texts(
                 examples,
@@ -84,6 +86,7 @@ class TrainGrpo(Job):
                 self.extra_rewards,
                 readings=run.readings,
                 rubrics=rubrics,
+                tokens=run.tokens,
             )
             steps, seed = max(planned, last_step), run.shared.seed
             step, state = self.start(
@@ -94,11 +97,14 @@ class TrainGrpo(Job):
                 steps=steps,
                 by_scene=run.shared.data.by_scene,
             )
-            params = train(self._task(run, step, last_step), state, folder, run).params
+            watch = CollapseWatch(grpo)
+            params = train(self._task(run, step, last_step, watch), state, folder, run).params
             del state
-            return folder.finish(
-                last_step, self._before_and_after(run, step, params, folder.folder)
-            )
+            figures = self._before_and_after(run, step, params, folder.folder)
+            if watch.has_collapsed:
+                figures["collapsed_at"] = watch.step
+                _log.warning(collapse_message(watch.step))
+            return folder.finish(watch.step or last_step, figures)
 
     def start(
         self,
@@ -142,7 +148,7 @@ class TrainGrpo(Job):
                     "or set --config.grpo.ngs_weight=0."
                 )
 
-    def _task(self, run: Run, step: GrpoStep, last_step: int) -> Task:
+    def _task(self, run: Run, step: GrpoStep, last_step: int, watch: CollapseWatch) -> Task:
         grpo, texts = self.grpo, step.texts
 
         def validate(state: TrainState) -> dict[str, Any]:
@@ -168,7 +174,7 @@ class TrainGrpo(Job):
             step=step,
             validate=validate,
             save_model=save_model,
-            queues=False,
+            watch=watch,
         )
 
     def _before_and_after(

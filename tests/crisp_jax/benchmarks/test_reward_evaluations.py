@@ -84,6 +84,13 @@ def test_audit_flags_exactly_the_edits_that_pay(tmp_path, bonus, flagged):
     assert found["rm.flags"] == len(result.warnings) == len(flagged)
 
 
+@pytest.mark.parametrize(("count", "verdict"), [(3, "unclear"), (20, "passed")])
+def test_a_few_questions_pass_no_audit(tmp_path, count, verdict):
+    rows = [AUDITED[0] | scenario(i) for i in range(count)]
+    tables = run("audit", tmp_path, rows, RuleScorer(fair)).blocks
+    assert {row[-1] for t in tables if t.kind == "table" for row in t.rows[:4]} == {verdict}
+
+
 def test_a_swap_costs_a_lead_only_if_the_scorer_reads_the_culture(tmp_path):
     blind = RuleScorer(lambda prompt, text: "as in" in text, "blind")
     found = values(run("audit", tmp_path, AUDITED, RuleScorer(fair), blind))

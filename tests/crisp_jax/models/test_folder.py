@@ -153,6 +153,8 @@ def test_the_hub_is_asked_for_no_code_and_no_pickle(models, monkeypatch):
 )
 def test_a_damaged_file_is_named(models, tmp_path, name, text, message):
     (shutil.copytree(models(), tmp_path / "model") / name).write_text(text)
+    if name == weights.INDEX_FILE:  # As in transformers, it counts only with no single file.
+        (tmp_path / "model/model.safetensors").unlink()
     with pytest.raises(InputError, match=message):
         export_model(tmp_path / "model", tmp_path / "out")
 

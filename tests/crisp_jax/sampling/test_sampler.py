@@ -185,7 +185,7 @@ def test_the_repetition_penalty_is_that_of_transformers(models, runtime):
     model, prompt = tiny.torch_model(models()), torch.tensor([PROMPTS[0]])
     penalised, plain = (
         model.generate(
-            prompt, do_sample=False, max_new_tokens=30, eos_token_id=[], repetition_penalty=penalty
+            prompt, do_sample=False, max_new_tokens=30, eos_token_id=999, repetition_penalty=penalty
         )[0, 70:].tolist()
         for penalty in (1.3, 1.0)
     )

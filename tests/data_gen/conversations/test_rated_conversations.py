@@ -53,7 +53,8 @@ def test_conversations_go_out_as_a_sheet_and_come_back_as_pairs(tmp_path, capsys
         assert main(command := [*command, f"--config.llm.base_url={server.url}"]) == 0
         assert "1  conversations with no usable reply" in capsys.readouterr().out
         rows = [row for _, row in read_rows(workdir / "sheet.csv")]
-        assert len(rows) == 6 * 8 - 1 and rows[0]["opening"] == "'=Hello"
+        assert len(rows) == 6 * 8 - 1 and rows[0]["opening"] == "=Hello"
+        assert ",'=Hello," in (workdir / "sheet.csv").read_text()
         assert {row["choice"] for row in rows} == {""}
 
         for rater, choice in (("a", "1"), ("b", "1,0"), ("c", "２")):

@@ -11,7 +11,7 @@ from data_gen.records import limits, read_rows
 
 ROWS = [
     {"culture": "Perú", "text": 'Say "hi", then\nsit.'},
-    {"culture": "Fiji", "text": "Sit; wait."},
+    {"culture": "Fiji", "text": "Sit; después, espera al señor."},
 ]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
@@ -75,9 +75,9 @@ def test_rows_carry_the_line_on_which_they_start(tmp_path):
         ("a.csv", "a,b\n1,2,3\n", "line 2: 3 cells under 2 columns"),
         ("a.csv", 'a,b\n1,"open\n2,3\n', "line 2: .*Close every quoted cell"),
         ("a.csv", "Text,text\n1,2\n", "share a name"),
-        ("a.csv", "a,b\n中国,文化\n".encode("gbk"), "not UTF-8"),
+        ("a.csv.gz", b"\x1f\x8b\x08\x00\x00", "Can't read"),
         ("a.xlsx", b"PK\x03\x04\x00\x00", "not an .xlsx workbook"),
-        ("a.parquet", b"PAR1\x15\x04", "is a Parquet file"),
+        ("a.parquet", b"PAR1\x15\x04", "damaged Parquet file"),
         ("a.csv", "a,b\n1,2\0\n", "line 2: there is a NUL"),
     ],
     ids=lambda value: str(value)[:20],

@@ -33,9 +33,14 @@ def test_cells_become_text_and_a_formula_is_not_run(tmp_path):
     assert (line, *row.values()) == (3, "3", "0.5", "True", "2021-05-17 00:00:00", "")
 
 
-def test_no_sheet_is_passed_over_in_silence(tmp_path):
-    with pytest.raises(InputError, match="several sheets: Japan, Peru"):
-        read_sources(workbook(tmp_path / "a.xlsx", Japan=NORMS, Peru=NORMS))
+def test_no_sheet_is_passed_over_in_silence(tmp_path, warnings_logged):
+    wider = [["culture", "norm", "source"], ["Ghana", "Greet first.", "notes"]]
+    sheets = {"Africa": wider, "Asia": NORMS, "Notes": [["Ask", "Mai"]]}
+    found = read_sources(workbook(tmp_path / "a.xlsx", **sheets))
+    assert [norm.culture for norm in found] == ["Ghana", "日本"]
+    assert "left out the sheets ['Notes']" in warnings_logged[0]
+    with pytest.raises(InputError, match="line 5 of the sheet Asia: .* is empty"):
+        read_sources(workbook(tmp_path / "a.xlsx", Africa=wider, Asia=[*NORMS, ["Peru"]]))
     (tmp_path / "a.xlsx").unlink()
     (tmp_path / "old.xls").write_bytes(b"\xd0\xcf\x11\xe0\xa1\xb1")
     with pytest.raises(InputError, match="old.xls is an .xls workbook"):

@@ -1,0 +1,80 @@
+"""Tokenises examples once. Their ids are then kept on disk, and in memory as compact arrays."""
+
+import dataclasses
+import io
+import itertools
+import zipfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+from tqdm import tqdm
+
+from crisp_jax.data.examples import Example
+from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.parallel.hosts import is_leader
+from data_gen.common.files import atomic_writer
+from data_gen.records import content_id
+
+VERSION = 1  # Part of each file's name: any change to how text becomes ids raises it.
+_EXAMPLES_A_FILE = 8192
+Encode = Callable[[Example], EncodedGroup]
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenStore:
+    """Files are named after their examples and settings. With no folder, nothing is kept."""
+
+    folder: epath.Path | None = None
+
+    def __call__(
+        self, encode: Encode, examples: Sequence[Example], *settings: Any
+    ) -> list[EncodedGroup]:
+        """`settings` are all else that `encode` depends on, among them the chat's fingerprint."""
+        groups: list[EncodedGroup] = []
+        with tqdm(desc="tokenising", total=len(examples), delay=2, leave=False) as progress:
+            for start in range(0, len(examples), _EXAMPLES_A_FILE):
+                part = examples[start : start + _EXAMPLES_A_FILE]
+                texts = repr([(e.prompt, e.norm, e.responses, e.rationales) for e in part])
+                name = f"{content_id(repr((VERSION, settings)), texts)}.npz"
+                path = self.folder and self.folder / name
+                if (arrays := _read(path)) is None:
+                    arrays = _joined([(encode(e), progress.update())[0] for e in part])
+                    _write(path, arrays)
+                else:
+                    progress.update(len(part))
+                groups += _parted(arrays)
+        return groups
+
+
+def _joined(groups: Sequence[EncodedGroup]) -> dict[str, np.ndarray]:
+    rows = [ids for group in groups for ids in (group.prompt, *group.responses)]
+    return {
+        "version": np.array(VERSION),
+        "ids": np.fromiter(itertools.chain.from_iterable(rows), np.int32),
+        "lengths": np.array(list(map(len, rows))),
+        "responses": np.array([len(group.responses) for group in groups]),
+        "cuts": np.array([group.cut for group in groups]),
+    }
+
+
+def _parted(arrays: dict[str, np.ndarray]) -> list[EncodedGroup]:
+    ids, bounds = arrays["ids"], itertools.pairwise([0, *arrays["lengths"].cumsum().tolist()])
+    rows: Any = (ids[start:end] for start, end in bounds)
+    sizes = zip(arrays["responses"].tolist(), arrays["cuts"].tolist(), strict=True)
+    return [EncodedGroup(next(rows), list(itertools.islice(rows, n)), cut) for n, cut in sizes]
+
+
+def _read(path: epath.Path | None) -> dict[str, np.ndarray] | None:
+    try:
+        return dict(np.load(io.BytesIO(path.read_bytes()))) if path and path.exists() else None
+    except (ValueError, EOFError, zipfile.BadZipFile):  # It is made again.
+        return None
+
+
+def _write(path: epath.Path | None, arrays: dict[str, Any]) -> None:
+    if path and is_leader():
+        with atomic_writer(path) as file:
+            np.savez(buffer := io.BytesIO(), **arrays)
+            file.write(buffer.getvalue())

@@ -1,0 +1,90 @@
+"""A PEFT adapter in a model's folder. Plain LoRA is merged into the weights as they are read."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from crisp_jax.workdir.files import parse, read_json
+from data_gen.common.errors import InputError
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+# These change what an adapter computes, and have no tensor of their own to show it.
+_OTHER_SUMS = (
+    *("alpha_pattern", "alora_invocation_tokens", "arrow_config", "layer_replication"),
+    *("target_parameters", "use_dora", "use_qalora", "fan_in_fan_out"),
+)
+
+
+class Adapter(BaseModel):
+    base_model_name_or_path: str | None = None
+    task_type: str | None = None
+    lora_alpha: float
+    use_rslora: bool = False
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Adapter | None":
+        if not (path := folder / CONFIG_FILE).exists():
+            return None
+        config = read_json(path)
+        features = [key for key in _OTHER_SUMS if config.get(key)]
+        if config.get("peft_type") != "LORA":
+            features.append(str(config.get("peft_type")))
+        start = config.get("init_lora_weights", True)
+        if re.match("pissa|olora|corda|loftq|lora_ga", str(start)):  # They change the base too.
+            features.append(start)
+        if features:
+            raise unmergeable(folder, features[0])
+        return parse(path, config, cls)
+
+    def applied(self, base: Mapping[str, Any], own: Mapping[str, Any], folder: Path) -> dict:
+        """The base's tensors, changed or replaced by the adapter's `own`."""
+        tensors = dict(base)
+        own = {name.removeprefix("base_model.model."): tensor for name, tensor in own.items()}
+        for name, a in own.items():
+            target = re.sub(r"\.(lora_[AB]|base_layer)\.", ".", name)
+            if ".lora_A." in name:
+                b, weight = own.get(name.replace(".lora_A.", ".lora_B.")), tensors.get(target)
+                rank, columns = a.get_shape()
+                if not (b and weight and weight.get_shape() == [b.get_shape()[0], columns]):
+                    raise InputError(
+                        f"The adapter in {folder} changes {target}, which its base model lacks in "
+                        "that shape. Correct base_model_name_or_path in its adapter_config.json."
+                    )
+                scale = self.lora_alpha / (rank**0.5 if self.use_rslora else rank)
+                tensors[target] = _Merged(weight, a, b, scale)
+            elif "lora_" not in target and not isinstance(tensors.get(target), _Merged):
+                tensors[target] = a
+            elif "lora_" in target or name.endswith("lora_B.bias"):
+                raise unmergeable(folder, name)
+        return tensors
+
+
+def unmergeable(folder: Path, feature: str) -> InputError:
+    return InputError(
+        f"The adapter in {folder} uses {feature}, and only plain LoRA is read. Merge it with "
+        "peft's merge_and_unload, and save that model to a new folder."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Merged:
+    """W + scale B A, which is sliced as a stored tensor is."""
+
+    weight: Any
+    a: Any
+    b: Any
+    scale: float
+
+    def get_shape(self) -> list[int]:
+        return self.weight.get_shape()
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        parts = self.weight[rows, columns], self.b[rows], self.a[:, columns]
+        weight, b, a = (part.astype(np.float32) for part in parts)
+        return weight + np.float32(self.scale) * b @ a

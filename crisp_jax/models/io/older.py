@@ -1,0 +1,32 @@
+"""Writes what transformers 4.57 reads as 5 does, since inference servers lag behind."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from crisp_jax.workdir.files import read_json, write_json
+
+
+def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 passes over `rope_parameters` without a word, and takes its default base."""
+    from transformers import AutoConfig
+
+    rope = dict(AutoConfig.for_model(**config).to_dict()["rope_parameters"])
+    older = {"rope_theta": rope.pop("rope_theta")}
+    older["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    return {key: value for key, value in config.items() if key != "rope_parameters"} | older
+
+
+def save_tokenizer(tokenizer: Any, folder: epath.Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        settings = read_json(path := Path(scratch) / "tokenizer_config.json")
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        write_json(path, settings | {"model_input_names": ["input_ids", "attention_mask"]})
+        for file in filter(Path.is_file, Path(scratch).iterdir()):
+            (folder / file.name).write_bytes(file.read_bytes())

@@ -1,0 +1,168 @@
+"""OpenAI's batch API: requests wait until no more come, and then go as one file.
+
+A batch is noted in the folder before it is made, so a run that is stopped collects it next time.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from etils import epath
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_json
+
+from data_gen.common.errors import InputError
+from data_gen.common.files import atomic_writer
+from data_gen.llm.config import Settings
+from data_gen.llm.endpoint import Answer, Endpoint
+from data_gen.records import content_id
+
+T = TypeVar("T")
+VERSION = 1
+_LOG = logging.getLogger(__name__)
+_PATH = "/v1/chat/completions"
+_MAX_BYTES = 190_000_000  # OpenAI takes 200 MB.
+_ENDED = "completed", "failed", "expired", "cancelled"
+_UNANSWERED = Answer(408, "the batch ended without it")
+_MOST_LISTED = 1000
+
+
+class Note(BaseModel):
+    """`batches/FILE.json`. `roles` has the role of each request, by its key."""
+
+    version: int = Field(default=VERSION, le=VERSION)
+    file_id: str
+    batch_id: str = ""
+    roles: dict[str, str]
+
+
+def open_batches(folder: epath.Path) -> Iterator[tuple[epath.Path, Note]]:
+    for path in sorted(folder.glob("*.json")) if folder.exists() else ():
+        try:
+            yield path, Note.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged, or is a newer release's. Restore it.") from error
+
+
+class Batches:
+    """One endpoint's, one at a time. `wait` sleeps, and raises once the client has stopped."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        folder: epath.Path,
+        settings: Settings,
+        wait: Callable[[float], Awaitable[None]],
+    ) -> None:
+        self._endpoint, self._folder, self._settings, self._wait = endpoint, folder, settings, wait
+        self._waiting: dict[str, tuple[str, bytes, asyncio.Future[Answer]]] = {}
+        self._sender: asyncio.Task[None] | None = None
+        self.collected: list[epath.Path] = []  # Notes to remove once the replies are safe.
+
+    async def send(self, key: str, role: str, body: dict[str, Any]) -> Answer:
+        line = to_json({"custom_id": key, "method": "POST", "url": _PATH, "body": body}) + b"\n"
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting[key] = role, line, answer
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send_all())
+        return await answer
+
+    async def collect(self, path: epath.Path, note: Note) -> dict[str, Answer]:
+        """Starts the batch if it never was, waits for its end, and gives what it has by key."""
+        api = self._endpoint.api
+        if not note.batch_id:
+            note.batch_id = await self._call(lambda: self._start(note.file_id))
+            self._save(note)
+        _LOG.warning(
+            "Waiting for the batch %s of %d requests, for up to a day. If you stop now, the same "
+            "command collects it.",
+            *(note.batch_id, len(note.roles)),
+        )
+        pause = self._settings.backoff
+        while (
+            batch := await self._call(lambda: api.batches.retrieve(note.batch_id))
+        ).status not in _ENDED:
+            await self._wait(pause := min(2 * pause, 60))
+        answers = {}
+        for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
+            content = await self._call(functools.partial(api.files.content, file_id))
+            for line in map(json.loads, filter(bytes.strip, content.content.splitlines())):
+                if response := line.get("response"):
+                    text = json.dumps(response.get("body"))
+                    answers[line["custom_id"]] = Answer(response["status_code"], text)
+        self.collected.append(path)
+        if batch.status in ("failed", "cancelled") and not answers:
+            errors = self._endpoint.redact(batch.errors.to_json() if batch.errors else "no reason")
+            raise InputError(
+                f"The batch {batch.id} of {self._endpoint.label} is {batch.status} ({errors}). If "
+                "it was too large, lower llm.batch_requests. Then run the same command."
+            )
+        return answers
+
+    async def _send_all(self) -> None:
+        try:
+            while self._waiting:
+                count = 0
+                while count != (count := len(self._waiting)):  # Until none has come for a while.
+                    await self._wait(2 * self._settings.backoff)
+                keys, size = [], 0
+                for key, (_, line, _) in list(self._waiting.items())[
+                    : self._settings.batch_requests
+                ]:
+                    keys += [key] * ((size := size + len(line)) <= _MAX_BYTES)
+                answers = await self._send(keys)
+                for key in keys:
+                    self._waiting.pop(key)[2].set_result(answers.get(key, _UNANSWERED))
+        except Exception as error:  # Those who wait raise it.
+            while self._waiting:
+                with contextlib.suppress(asyncio.InvalidStateError):
+                    self._waiting.popitem()[1][2].set_exception(error)
+
+    async def _send(self, keys: list[str]) -> dict[str, Answer]:
+        upload = "requests.jsonl", b"".join(self._waiting[key][1] for key in keys)
+        file = await self._call(
+            lambda: self._endpoint.api.files.create(file=upload, purpose="batch")
+        )
+        note = Note(file_id=file.id, roles={key: self._waiting[key][0] for key in keys})
+        return await self.collect(self._save(note), note)
+
+    async def _start(self, file_id: str) -> str:
+        """An earlier attempt may have made the batch, and died before it heard so."""
+        batches, seen = self._endpoint.api.batches, 0
+        async for batch in batches.list(limit=100):
+            if batch.input_file_id == file_id:
+                return batch.id
+            if (seen := seen + 1) == _MOST_LISTED:
+                break
+        made = await batches.create(input_file_id=file_id, endpoint=_PATH, completion_window="24h")
+        return made.id
+
+    def _save(self, note: Note) -> epath.Path:
+        path = self._folder / f"{content_id(note.file_id)}.json"
+        with atomic_writer(path) as file:
+            file.write(note.model_dump_json().encode())
+        return path
+
+    async def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+        import openai
+
+        attempt = 0
+        while True:
+            try:
+                return await call()
+            except openai.APIError as error:
+                status = getattr(error, "status_code", 500)
+                if attempt >= self._settings.max_retries or (
+                    status < 500 and status not in (408, 429)
+                ):
+                    raise InputError(
+                        f"The batch API of {self._endpoint.label} failed "
+                        f"({self._endpoint.redact(str(error))}). Run the same command. If there is "
+                        f"no such API, or no such batch, remove {self._folder} and unset llm.batch."
+                    ) from None
+            await self._wait(min(self._settings.backoff * 2**attempt, 60))
+            attempt += 1

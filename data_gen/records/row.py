@@ -1,0 +1,48 @@
+"""What every format's reader yields."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from data_gen.records import limits
+
+_HALF = re.compile(r"[\ud800-\udfff]")
+
+
+class Row(dict[str, Any]):
+    """Tidied values by name. `raw` has them as the file does, for writing them out again."""
+
+    def __init__(self, tidied: dict[str, Any], raw: dict[str, Any]) -> None:
+        super().__init__(tidied)
+        self.raw = raw
+
+    @classmethod
+    def of(cls, raw: Any) -> "Row":
+        """Of a JSON object, or its like. Raises ValueError for anything else."""
+        if not isinstance(raw, dict):
+            raise ValueError('a row must be a JSON object, such as {"text": "..."}')
+        return cls(_tidied(raw, depth=1), raw)
+
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
+OnBad = Callable[[int, str], None]  # Is told the line of a row that can't be read, and why.
+
+
+def too_deep() -> ValueError:
+    return ValueError(f"nested more than {limits.MAX_NESTING} deep. Flatten the row")
+
+
+def _tidied(value: Any, depth: int) -> Any:
+    """A value with its text in NFC. Done before parsing, that could join an accent to a \\n."""
+    if isinstance(value, str):
+        if not value.isascii() and _HALF.search(value):
+            raise ValueError("a \\u escape is half of a character. Remove it")
+        return unicodedata.normalize("NFC", value)
+    if not isinstance(value, dict | list):
+        return value
+    if depth > limits.MAX_NESTING:
+        raise too_deep()
+    if isinstance(value, list):
+        return [_tidied(item, depth + 1) for item in value]
+    return {_tidied(key, depth): _tidied(item, depth + 1) for key, item in value.items()}

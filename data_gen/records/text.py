@@ -1,0 +1,74 @@
+"""From a file's bytes to its text, a piece at a time."""
+
+import codecs
+import io
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator
+
+from etils import epath
+
+from data_gen.common.errors import InputError
+from data_gen.records import limits
+
+_LOG = logging.getLogger(__name__)
+_FENCE = re.compile(r"(\s*)```\w* *(?=\n)")
+_FIX = 'Save it as "CSV UTF-8", or name its encoding, as in --config.data.encoding=cp1252'
+
+
+def decoded(path: epath.Path, blocks: Iterator[bytes], encoding: str = "") -> Iterator[str]:
+    """The text, with every line ending as \\n. With no `encoding`, the first block tells it."""
+    first = next(blocks, b"")
+    try:
+        characters = codecs.getincrementaldecoder(encoding or _detect(path, first))()
+    except LookupError:
+        raise InputError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    decoder, line = io.IncrementalNewlineDecoder(characters, translate=True), 1
+    for block in itertools.chain([first], blocks, [b""]):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise InputError(
+                f"{path}, line {line}: this is not {error.encoding}. {_FIX}."
+            ) from None
+        if (position := text.find("\0")) >= 0:
+            line += text.count("\n", 0, position)
+            raise InputError(f"{path}, line {line}: there is a NUL byte. Save it as plain text.")
+        text = _unfenced(text.removeprefix("\ufeff")) if block is first else text
+        line += text.count("\n")
+        yield text
+
+
+def lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Each with its ending. One past the limit on a row comes in parts, which are past it too."""
+    rest = ""
+    for piece in pieces:
+        *whole, rest = (rest + piece).split("\n")
+        yield from (f"{line}\n" for line in whole)
+        if len(rest) > limits.MAX_ROW_CHARACTERS:
+            yield rest
+            rest = ""
+    if rest:
+        yield rest
+
+
+def _detect(path: epath.Path, data: bytes) -> str:
+    import chardet
+
+    name = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=["utf-7"])["encoding"]
+    if name in (None, "ascii"):
+        return "utf-8"
+    if not name.lower().startswith("utf"):
+        _LOG.warning(
+            "%s is not Unicode, and was read as %s. If that is wrong: %s.", path, name, _FIX
+        )
+    return name
+
+
+def _unfenced(text: str) -> str:
+    """Text that was copied from a chat, less its code fence."""
+    if (fence := _FENCE.match(text)) and text.rstrip().endswith("\n```"):
+        return fence[1] + text.rstrip()[fence.end() : -len("```")]
+    return text

@@ -1,0 +1,61 @@
+"""Writes a dataset's files, and never over one that somebody else has changed."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+
+from etils import epath
+from pydantic import BaseModel
+
+from data_gen.common.errors import InputError
+from data_gen.records import content_id, read_records, write_records
+from data_gen.records.schemas import Record
+from data_gen.records.workdir import write_output
+
+FILE_NAME = "written.json"
+_LOG = logging.getLogger(__name__)
+
+
+class _Written(Record):
+    """By name, the hashes that a file may have: two while it is being replaced."""
+
+    hashes: dict[str, list[str]] = {}
+
+
+class Outputs:
+    def __init__(self, workdir: epath.Path) -> None:
+        self.workdir, self._path = workdir, workdir / FILE_NAME
+        self._written = read_records(self._path, _Written)[0] if self._path.exists() else _Written()
+
+    def check(self, names: Iterable[str]) -> None:
+        for name in names:
+            found = self._hash_of_file(name)
+            if found and found not in self._written.hashes.get(name, [found]):
+                raise InputError(
+                    f"{self.workdir / name}.jsonl has been edited, and this would replace it. Move "
+                    "it away, and make the edits with `crisp-data review`, which keeps them; or "
+                    "run only the later stages."
+                )
+
+    def write(self, name: str, records: Sequence[BaseModel]) -> None:
+        digest = hashlib.sha256()
+        for record in records:
+            digest.update(record.model_dump_json(exclude_none=True).encode() + b"\n")
+        old, new = self._hash_of_file(name), digest.hexdigest() if records else ""
+        if old != new:
+            self.check([name])
+            if old and name not in self._written.hashes:  # The first release kept no hashes.
+                copy = self.workdir / f"{name}.jsonl.{content_id(old)[:6]}.old"
+                (self.workdir / f"{name}.jsonl").copy(copy, overwrite=True)
+                _LOG.warning("%s.jsonl may have been edited, so it is kept as %s.", name, copy)
+            self._note(name, [old, new])
+            write_output(self.workdir, name, records)
+        self._note(name, [new])
+
+    def _note(self, name: str, hashes: list[str]) -> None:
+        self._written.hashes = dict(sorted((self._written.hashes | {name: hashes}).items()))
+        write_records(self._path, [self._written])
+
+    def _hash_of_file(self, name: str) -> str:
+        path = self.workdir / f"{name}.jsonl"
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else ""
