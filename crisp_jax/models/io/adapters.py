@@ -16,7 +16,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # These change what an adapter computes, and have no tensor of their own to show it.
 _OTHER_SUMS = (
     *("alpha_pattern", "alora_invocation_tokens", "arrow_config", "layer_replication"),
-    *("target_parameters", "use_dora", "use_qalora", "fan_in_fan_out"),
+    *("target_parameters", "use_dora", "lora_bias", "use_qalora", "fan_in_fan_out"),
 )
 
 
@@ -43,10 +43,11 @@ class Adapter(BaseModel):
 
     def applied(self, base: Mapping[str, Any], own: Mapping[str, Any], folder: Path) -> dict:
         """The base's tensors, changed or replaced by the adapter's `own`."""
-        tensors = dict(base)
         own = {name.removeprefix("base_model.model."): tensor for name, tensor in own.items()}
+        whole = {n.replace(".base_layer.", "."): t for n, t in own.items() if "lora_" not in n}
+        tensors = {**base, **whole}
         for name, a in own.items():
-            target = re.sub(r"\.(lora_[AB]|base_layer)\.", ".", name)
+            target = re.sub(r"\.lora_[AB]\.", ".", name)
             if ".lora_A." in name:
                 b, weight = own.get(name.replace(".lora_A.", ".lora_B.")), tensors.get(target)
                 rank, columns = a.get_shape()
@@ -57,9 +58,7 @@ class Adapter(BaseModel):
                     )
                 scale = self.lora_alpha / (rank**0.5 if self.use_rslora else rank)
                 tensors[target] = _Merged(weight, a, b, scale)
-            elif "lora_" not in target and not isinstance(tensors.get(target), _Merged):
-                tensors[target] = a
-            elif "lora_" in target or name.endswith("lora_B.bias"):
+            elif "lora_" in target:
                 raise unmergeable(folder, name)
         return tensors
 
