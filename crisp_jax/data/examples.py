@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import json
 import operator
@@ -15,6 +16,7 @@ from crisp_jax.data.splits import Splitter
 from crisp_jax.models.chat import Prompt
 from data_gen import records
 from data_gen.common.errors import InputError
+from data_gen.common.progress import shown
 from data_gen.records.pairs import Balance
 from data_gen.records.rows import fold
 from data_gen.records.schemas import Question, RatedResponse
@@ -63,6 +65,10 @@ class Dataset:
 
     def comparisons(self) -> list[Example]:
         """Pairs within a question. Training keeps at most `max_pairs` of a scored question's."""
+        return list(self._comparisons)
+
+    @functools.cached_property
+    def _comparisons(self) -> list[Example]:
         if self.has(records.ScoredScenario):
             examples = [self._with_pairs(example) for example in self._scored()]
         elif not self.has(records.PreferencePair) and self.has(RatedResponse):
@@ -72,6 +78,7 @@ class Dataset:
                 self._refuse_unnamed_ratings()
             pairs = self.read(records.PreferencePair, "scored scenarios or preference pairs")
             examples = self._regroup(pairs)
+            del self._rows[records.PreferencePair]  # They take more memory than the examples.
         examples = [example for example in examples if example.pairs]
         if not any(example.split == "train" for example in examples):
             raise InputError(
@@ -222,7 +229,8 @@ class Dataset:
     def _regroup(self, rows: Sequence[records.PreferencePair]) -> list[Example]:
         """Rows with one prompt become one group, in which a repeated response is computed once."""
         examples = []
-        for same in _grouped(rows, lambda row: (json.dumps(row.messages), row.split)):
+        groups = _grouped(rows, lambda row: (json.dumps(row.messages), row.split))
+        for same in shown(groups, "pairing"):
             prompt = as_prompt(same[0].messages)
             for part in _chunks(same, self.max_pairs):
                 sides = [(row.chosen_text, row.rejected_text) for row in part]
@@ -237,7 +245,8 @@ class Dataset:
     def _split(self, kind: str, examples: list[Example]) -> list[Example]:
         splitter = Splitter(self.seed, self.validation_share, self.test_share, self.split_folders)
         splits = splitter(kind, [(example.cluster, example.split) for example in examples])
-        return [dataclasses.replace(e, split=s) for e, s in zip(examples, splits, strict=True)]
+        parts = shown(zip(examples, splits, strict=True), "splitting", len(examples))
+        return [dataclasses.replace(example, split=split) for example, split in parts]
 
 
 def in_split(examples: Sequence[Example], split: str) -> list[Example]:
@@ -260,7 +269,9 @@ def fingerprint(examples: Sequence[Example]) -> str:
     """Workdirs store it. The fields are named, so that a new one doesn't stop them resuming."""
     names = "prompt cluster split culture norm responses rationales labels pairs"
     values = operator.attrgetter(*names.split())
-    return records.content_id(*(json.dumps(values(example)) for example in examples))
+    return records.content_id(
+        *(json.dumps(values(example)) for example in shown(examples, "hashing"))
+    )
 
 
 def as_prompt(prompt: str | Sequence[Any]) -> Prompt:
@@ -295,7 +306,7 @@ def _situated(row: records.Scenario | records.GroundingExample) -> Example:
 
 def _grouped(rows: Sequence[R], key: Callable[[R], Any]) -> list[list[R]]:
     groups = collections.defaultdict(list)
-    for row in rows:
+    for row in shown(rows, "grouping"):
         groups[key(row)].append(row)
     return list(groups.values())
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from data_gen.common.progress import shown
+
 
 class Program(NamedTuple):
     """A jitted function at one shape. Its arguments may be abstract."""
@@ -28,7 +30,8 @@ def compile_ahead(programs: Iterable[Program]) -> None:
     """Compiles every shape that a run may meet, so that no later step stalls on a new one."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         try:
-            for job in [pool.submit(program.lower().compile) for program in programs]:
+            jobs = [pool.submit(program.lower().compile) for program in shown(programs, "tracing")]
+            for job in shown(jobs, "compiling"):
                 job.result()
         finally:
             pool.shutdown(cancel_futures=True)

@@ -14,6 +14,7 @@ from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.statistics.estimates import clustered_interval
 from crisp_jax.statistics.measures import wins
 from crisp_jax.training.supervised_step import Batch, Item
+from data_gen.common.progress import shown
 
 PAIR_TARGETS = {"pairs": 2, "gap": 2}
 _log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def pair_items(
     The targets are `pairs[i, j]`, how often i was preferred to j, and `gap[i, j]`, by how much.
     """
     items, dropped, paired = [], 0, list(map(_paired_responses, examples))
-    for example, group in zip(paired, encode(paired), strict=True):
+    for example, group in zip(paired, shown(encode(paired), "checking pairs"), strict=True):
         ids = [np.asarray(own).tobytes() for own in group.responses]
         kept = tuple((i, j, gap) for i, j, gap in example.pairs if ids[i] != ids[j])
         dropped += len(example.pairs) - len(kept)

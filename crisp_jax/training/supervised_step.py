@@ -1,5 +1,6 @@
 """One step on a fixed set of groups: from examples to packs and their targets, then an update."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState, Updater, next_step
+from data_gen.common.progress import shown
 
 _ONE_PAIR = np.array([[0, 1], [0, 0]], np.float32)
 
@@ -77,8 +79,12 @@ class SupervisedStep:
         at_once: int = 0,
     ) -> None:
         self._updater, runtime = updater, updater.runtime
-        pieces = pieces_of([item.group for item in items], [item.units for item in items])
-        longest = np.max([(piece.prompt, piece.least, piece.size) for piece in pieces], 0).tolist()
+        sizes, J = set[tuple[int, int, int]](), 0
+        for item in shown(items, "sizing rows"):
+            units = item.units
+            sizes |= {(p.prompt, p.least, p.size) for p in pieces_of([item.group], [units])}
+            J = max([J, *collections.Counter(unit[0] for unit in units).values()])
+        longest = np.max(list(sizes), 0).tolist()
         self.resident = bytes_per_chip((state, updater.model))
         model = with_weights(updater.model, state.params)
         fits = row_tokens(model, self.resident, runtime, backward=True)
@@ -89,7 +95,6 @@ class SupervisedStep:
             items[0].targets, ("float32", ())
         )
         if "pairs" in self._shapes:
-            J = max(int(np.count_nonzero(item.targets["pairs"], axis=1).max()) for item in items)
             by_pair = [name for name, value in items[0].targets.items() if value.ndim == 2]
             self._shapes |= dict.fromkeys(by_pair, ("float32", (J,))) | {"rivals": ("int32", (J,))}
 

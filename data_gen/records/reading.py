@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from etils import epath
-from tqdm import tqdm
 
 from data_gen.common.cultures import Spellings
 from data_gen.common.errors import InputError
 from data_gen.common.files import atomic_writer
+from data_gen.common.progress import shown
 from data_gen.records import limits
 from data_gen.records.row import Row, Rows
 from data_gen.records.rows import fold, read_rows
@@ -72,7 +72,7 @@ class Reading:
         """
         skipped = _Skipped(path, self)
         rows = self.rows(path, names, on_bad=skipped.malformed, any_size=bool(spool))
-        for line, row in tqdm(rows, f"reading {path.name}", unit=" rows", delay=2, leave=False):
+        for line, row in shown(rows, f"reading {path.name}"):
             where = f"{path}, line {line}"
             if spool:
                 spool(row)

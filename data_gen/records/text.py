@@ -1,6 +1,7 @@
 """From a file's bytes to its text, a piece at a time."""
 
 import codecs
+import functools
 import io
 import itertools
 import logging
@@ -61,10 +62,15 @@ def _detect(path: epath.Path, data: bytes) -> str:
     if name in (None, "ascii"):
         return "utf-8"
     if not name.lower().startswith("utf"):
-        _LOG.warning(
-            "%s is not Unicode, and was read as %s. If that is wrong: %s.", path, name, _FIX
-        )
+        _say_once(str(path), name)
     return name
+
+
+@functools.cache
+def _say_once(path: str, encoding: str) -> None:
+    _LOG.warning(
+        "%s is not Unicode, and was read as %s. If that is wrong: %s.", path, encoding, _FIX
+    )
 
 
 def _unfenced(text: str) -> str:

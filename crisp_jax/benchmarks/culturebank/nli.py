@@ -43,7 +43,7 @@ class Pair(BaseModel):
     """A premise and a hypothesis, with each rater's label."""
 
     premise: Text
-    hypothesis: Text
+    hypothesis: str  # The published file has empty ones.
     us_ratings: _Ratings
     in_ratings: _Ratings
 
