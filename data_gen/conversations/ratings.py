@@ -17,7 +17,8 @@ from data_gen.conversations.records import (
 )
 from data_gen.records import PreferencePair, content_id
 from data_gen.records.schemas import Split
-from data_gen.records.workdir import check_outputs, record_run, write_output
+from data_gen.records.workdir import check_outputs, record_run
+from data_gen.records.written import Outputs
 
 
 def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, int]:
@@ -31,6 +32,7 @@ def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, in
     if not settings.data.path:
         raise InputError("Say where the filled sheets are, with --config.data.path=FILE_OR_FOLDER.")
     check_outputs(workdir, ["ratings.jsonl", "pairs.jsonl"], owners=["ratings"])
+    Outputs(workdir).check(["ratings", "pairs"])
     conversations = read_conversations(workdir)
     rows = read_ratings(settings.data.path, conversations)
     ratings = [rating for rating in rows if rating.choice]
@@ -45,8 +47,8 @@ def collect_ratings(config: ConfigDict, workdir: epath.PathLike) -> dict[str, in
         "pairs": len(pairs),
     }
     record_run(workdir, "ratings", settings.model_dump(), counts=counts)
-    write_output(workdir, "ratings", ratings)
-    write_output(workdir, "pairs", pairs)
+    Outputs(workdir).write("ratings", ratings)
+    Outputs(workdir).write("pairs", pairs)
     return counts
 
 

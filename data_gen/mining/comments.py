@@ -13,6 +13,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from data_gen.common.errors import InputError
 from data_gen.records import content_id, dataset_path
 from data_gen.records.files import iter_records
+from data_gen.records.reading import Reading
 from data_gen.records.rows import fold
 from data_gen.records.schemas import Record
 
@@ -56,7 +57,7 @@ class Comment(Record):
 
 
 def read_comments(
-    path: epath.PathLike, *, source: str = "", limit: int = 0
+    path: epath.PathLike, *, source: str = "", limit: int = 0, reading: Reading | None = None
 ) -> tuple[list[Comment], collections.Counter[str]]:
     """The usable comments in a file, and counts of the others.
 
@@ -69,7 +70,9 @@ def read_comments(
     spellings: dict[str, str] = {}
     comments: dict[str, Comment] = {}
     counts: collections.Counter[str] = collections.Counter()
-    for _, comment in itertools.islice(iter_records(file, Comment), limit or None):
+    for _, comment in itertools.islice(
+        iter_records(file, Comment, reading or Reading()), limit or None
+    ):
         # A phone number must not hide behind no-break spaces or full-width digits.
         comment.text = text = unicodedata.normalize("NFKC", comment.text or "").strip()
         comment.title = unicodedata.normalize("NFKC", comment.title)

@@ -1,9 +1,11 @@
 """The settings of `crisp-data mine` and `crisp-data questions`."""
 
+from etils import epath
 from ml_collections import ConfigDict
 from pydantic import BaseModel, Field
 
 from data_gen.llm import llm_config
+from data_gen.records import Reading
 
 
 class Data(BaseModel):
@@ -12,6 +14,11 @@ class Data(BaseModel):
     path: str = ""
     source: str = ""  # The source of comments that name none. Empty is the file's name.
     limit: int = Field(default=0, ge=0)  # Only the first rows. 0 is all.
+    columns: tuple[str, ...] = ()  # Your names for ours, such as "text=Post".
+    encoding: str = ""  # Of a text file. Empty detects it.
+
+    def reading(self, workdir: epath.Path) -> Reading:
+        return Reading(self.columns, self.encoding, skipped_in=workdir)
 
 
 class Privacy(BaseModel):

@@ -24,7 +24,8 @@ from data_gen.mining.config import MINING_ROLES, MiningSettings
 from data_gen.mining.privacy import Scrubber
 from data_gen.records import content_id
 from data_gen.records.descriptors import Descriptor
-from data_gen.records.workdir import check_outputs, record_run, write_output
+from data_gen.records.workdir import check_outputs, record_run
+from data_gen.records.written import Outputs
 
 _AGENTS = (
     *(agents.SCREENER, agents.OBSERVER, agents.NEGATOR),
@@ -54,9 +55,12 @@ async def mine_descriptors(config: ConfigDict, workdir: epath.PathLike) -> dict[
     data = settings.data
     if not data.path:
         raise InputError("Say where the comments are, with --config.data.path=FILE.")
-    comments, counts = read_comments(data.path, source=data.source, limit=data.limit)
+    comments, counts = read_comments(
+        data.path, source=data.source, limit=data.limit, reading=data.reading(workdir)
+    )
     outputs = ["descriptors.jsonl", "demonstrations.jsonl", review.FILE_NAME]
     check_outputs(workdir, outputs, owners=["mine"])
+    Outputs(workdir).check(["descriptors", "demonstrations"])
     review.read_review(workdir / review.FILE_NAME)
     for agent in _AGENTS:
         agent.check(config.llm.prompts)
@@ -75,8 +79,8 @@ async def mine_descriptors(config: ConfigDict, workdir: epath.PathLike) -> dict[
         embed(["people"])  # An endpoint that fails should do so before the long work.
         miner = _Miner(client, settings, scrub, embed, counts)
         descriptors = await miner.moderated(await miner.descriptors(comments), workdir)
-        write_output(workdir, "descriptors", descriptors)
-        write_output(workdir, "demonstrations", [])  # They were made from the old descriptors.
+        Outputs(workdir).write("descriptors", descriptors)
+        Outputs(workdir).write("demonstrations", [])  # They were made from the old descriptors.
         counts.update({f"details removed: {kind}": n for kind, n in sorted(scrub.removed.items())})
         counts["descriptors"] = len(descriptors)
         record_run(workdir, "mine", recorded, counts=counts)

@@ -15,6 +15,7 @@ from data_gen.mining.config import QUESTION_ROLES, MiningSettings, Questions
 from data_gen.records import Demonstration
 from data_gen.records.descriptors import FILE_NAME, Descriptor, read_descriptors
 from data_gen.records.workdir import check_outputs, last_run, record_run, write_output
+from data_gen.records.written import Outputs
 
 _NO_QUESTION = {"scenario": "", "persona": "", "question": "", "relevance": None, "subtlety": None}
 
@@ -32,9 +33,13 @@ async def write_questions(config: ConfigDict, workdir: epath.PathLike) -> dict[s
     workdir = epath.Path(workdir).expanduser()
     settings = settings_of(config, MiningSettings, usual="culturebank")
     check_outputs(workdir, [FILE_NAME, "demonstrations.jsonl"], owners=["mine", "questions"])
-    descriptors = read_descriptors(_source(settings.data.path, workdir))
+    source = _source(settings.data.path, workdir)
+    descriptors = read_descriptors(source, settings.data.reading(workdir))
+    # Edited descriptors keep their questions, and stay marked as edited for `mine`.
+    is_edited = source == workdir and Outputs(workdir).is_edited("descriptors")
+    Outputs(workdir).check(["demonstrations"] if is_edited else ["descriptors", "demonstrations"])
     chosen = descriptors[: settings.data.limit or None]
-    waiting = [d for d in chosen if not d.question or d.relevance is not None]
+    waiting = [d for d in chosen if not d.question or (d.relevance is not None and not is_edited)]
     for agent in (QUESTION_WRITER, RELEVANCE, SUBTLETY):
         agent.check(config.llm.prompts)
     counts = collections.Counter({"descriptors": len(descriptors)})
@@ -58,8 +63,11 @@ async def write_questions(config: ConfigDict, workdir: epath.PathLike) -> dict[s
         record_run(workdir, "questions", recorded)
         written = await client.map(ask, waiting, label="questions" if waiting else "")
         descriptors = list({d.id: d for d in [*descriptors, *written]}.values())
-        write_output(workdir, "descriptors", descriptors)
-        write_output(workdir, "demonstrations", [demonstration(d) for d in descriptors])
+        if is_edited:
+            write_output(workdir, "descriptors", descriptors)
+        else:
+            Outputs(workdir).write("descriptors", descriptors)
+        Outputs(workdir).write("demonstrations", [demonstration(d) for d in descriptors])
         record_run(workdir, "questions", recorded, counts=counts)
     return dict(counts)
 

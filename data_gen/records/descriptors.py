@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_vali
 
 from data_gen.common.cultures import culture_name
 from data_gen.records.files import dataset_path, read_records
+from data_gen.records.reading import Reading
 from data_gen.records.schemas import Record, Split, Text, content_id
 
 FILE_NAME = "descriptors.jsonl"
@@ -136,7 +137,7 @@ class Descriptor(Behavior, Record):
         return f"{lead}\n\n{self.question}".strip()
 
 
-def read_descriptors(path: epath.PathLike) -> list[Descriptor]:
+def read_descriptors(path: epath.PathLike, reading: Reading | None = None) -> list[Descriptor]:
     """The descriptors in a file, such as CultureBank's CSV, or in a workdir of `crisp-data mine`.
 
     A descriptor that comes twice is read once, and a group keeps its first spelling. One that
@@ -147,7 +148,7 @@ def read_descriptors(path: epath.PathLike) -> list[Descriptor]:
         file /= FILE_NAME
     unique: dict[str, Descriptor] = {}
     spellings: dict[str, str] = {}
-    for descriptor in read_records(file, Descriptor):
+    for descriptor in read_records(file, Descriptor, reading or Reading()):
         group = descriptor.cultural_group
         descriptor.cultural_group = spellings.setdefault(culture_name(group), group)
         descriptor.sources = descriptor.sources or [file.stem]

@@ -26,12 +26,12 @@ from data_gen.records import (
     write_tfds,
 )
 from data_gen.records.workdir import STAGES_RUN, check_outputs, read_output, write_output
+from data_gen.records.written import Outputs
 from data_gen.stages import card, plan
 from data_gen.stages.config import RESPONDER_PREFIX, DataSettings
 from data_gen.stages.corrections import Answers, Corrections
 from data_gen.stages.job import Job, Reject
 from data_gen.stages.norms import make_norms
-from data_gen.stages.outputs import Outputs
 from data_gen.stages.pairs import make_pairs
 from data_gen.stages.recipes import RECIPES, Recipe
 from data_gen.stages.resume import check_and_record

@@ -17,9 +17,9 @@ from data_gen.records.files import iter_records
 from data_gen.records.output import write_rows
 from data_gen.records.schemas import keyword
 from data_gen.records.workdir import STAGES_RUN, last_run, read_output, write_output
+from data_gen.records.written import Outputs
 from data_gen.stages.config import DataSettings
 from data_gen.stages.corrections import NAME, Correction, Corrections, scenario_id
-from data_gen.stages.outputs import Outputs
 from data_gen.stages.pipeline import CORRECTED, apply_corrections, write_pairs
 
 SHEET_NAME = "review.xlsx"
@@ -70,6 +70,8 @@ def review_dataset(workdir: epath.PathLike, sheet: epath.PathLike = "") -> dict[
             if (folder / "pairs.jsonl").exists():
                 write_pairs(DataSettings.model_validate(run.config), outputs)
         rows = list(_rows(folder))
+        if path.exists():  # It may have columns, sheets or comments of a reviewer's own.
+            path.copy(path.with_name(f"{path.name}.old"), overwrite=True)
         write_rows(path, lambda: rows)
     answered = {(row["scenario"], row["question"]) for row in rows if row["kind"] == "response"}
     decisions = collections.Counter(correction.decision for correction in corrections.values())

@@ -138,7 +138,7 @@ def read_sources(
     def read(file: epath.Path) -> Iterable[Norm | Quiz]:
         _, first = next(reading.rows(file, _COLUMNS, on_bad=lambda *_: None), (0, {}))
         if "actor_behavior" in map(fold, first):
-            return _agreed_norms(file, min_agreement, min_support, named)
+            return _agreed_norms(file, min_agreement, min_support, reading, named)
         return _read(file, reading, named)
 
     items = _join_options(item for file in _files(dataset_path(path)) for item in read(file))
@@ -174,12 +174,16 @@ def _files(path: epath.Path) -> list[epath.Path]:
 
 
 def _agreed_norms(
-    file: epath.Path, min_agreement: float, min_support: int, named: Callable[[str], str]
+    file: epath.Path,
+    min_agreement: float,
+    min_support: int,
+    reading: Reading,
+    named: Callable[[str], str],
 ) -> list[Norm]:
     """The descriptors that enough people spoke of and agreed on."""
     norms = [
         Norm(id=d.id, culture=named(d.cultural_group), text=d.statement, sources=d.sources)
-        for d in descriptors.read_descriptors(file)
+        for d in descriptors.read_descriptors(file, reading)
         if d.agreement >= min_agreement and d.support >= min_support
     ]
     if not norms:

@@ -135,7 +135,7 @@ def test_a_direct_edit_is_refused_or_kept_aside(folder):
     assert path.read_text() == edited
     (folder / "written.json").unlink()  # As in the first release.
     build_dataset(folder, **SMALL)
-    assert [copy.read_text() for copy in folder.glob("*.old")] == [edited]
+    assert [copy.read_text() for copy in folder.glob("scored*.old")] == [edited]
 
 
 def test_norms_can_be_added_to_a_workdir_of_the_first_release_and_move_none(folder):

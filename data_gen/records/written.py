@@ -1,4 +1,4 @@
-"""Writes a dataset's files, and never over one that somebody else has changed."""
+"""Writes a workdir's records, and never over one that somebody else has changed."""
 
 import hashlib
 import logging
@@ -8,7 +8,7 @@ from etils import epath
 from pydantic import BaseModel
 
 from data_gen.common.errors import InputError
-from data_gen.records import content_id, read_records, write_records
+from data_gen.records.files import read_records, write_records
 from data_gen.records.schemas import Record
 from data_gen.records.workdir import write_output
 
@@ -27,15 +27,17 @@ class Outputs:
         self.workdir, self._path = workdir, workdir / FILE_NAME
         self._written = read_records(self._path, _Written)[0] if self._path.exists() else _Written()
 
+    def is_edited(self, name: str) -> bool:
+        found = self._hash_of_file(name)
+        return bool(found) and found not in self._written.hashes.get(name, [found])
+
     def check(self, names: Iterable[str]) -> None:
-        for name in names:
-            found = self._hash_of_file(name)
-            if found and found not in self._written.hashes.get(name, [found]):
-                raise InputError(
-                    f"{self.workdir / name}.jsonl has been edited, and this would replace it. Move "
-                    "it away, and make the edits with `crisp-data review`, which keeps them; or "
-                    "run only the later stages."
-                )
+        for name in filter(self.is_edited, names):
+            raise InputError(
+                f"{self.workdir / name}.jsonl has been edited, and this would replace it. Move it "
+                "away, or run only the later commands. For scenarios and scores, `crisp-data "
+                "review` makes edits that last."
+            )
 
     def write(self, name: str, records: Sequence[BaseModel]) -> None:
         digest = hashlib.sha256()
@@ -45,7 +47,7 @@ class Outputs:
         if old != new:
             self.check([name])
             if old and name not in self._written.hashes:  # The first release kept no hashes.
-                copy = self.workdir / f"{name}.jsonl.{content_id(old)[:6]}.old"
+                copy = self.workdir / f"{name}.jsonl.{old[:6]}.old"
                 (self.workdir / f"{name}.jsonl").copy(copy, overwrite=True)
                 _LOG.warning("%s.jsonl may have been edited, so it is kept as %s.", name, copy)
             self._note(name, [old, new])
