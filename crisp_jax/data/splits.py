@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from crisp_jax.parallel.hosts import is_leader
 from crisp_jax.workdir.files import read_json, write_json
 from data_gen.records import content_id
 
@@ -23,6 +22,8 @@ class Splitter:
 
     def __call__(self, kind: str, splits: Sequence[tuple[str, str | None]]) -> list[str]:
         """Completes each (cluster, split or None), and draws a validation split if none is."""
+        from crisp_jax.parallel.hosts import is_leader  # It imports JAX.
+
         given = {cluster: split for cluster, split in splits if split}
         clusters = {cluster for cluster, _ in splits}
         shares = {"validation": self.validation_share, "test": self.test_share}

@@ -61,7 +61,7 @@ class Calibrate(Job):
 
     def stored(self, run: Run) -> Calibration:
         """The calibration that GRPO began with; else the reward model's, fitted if need be."""
-        rm, source = run.require("rm"), self.calibration.source
+        rm, source = run.as_used_by("policy", run.require("rm")), self.calibration.source
         own, pinned = _own_path(run, rm), run.workdir / "policy" / _PINNED_FILE
         paths = [pinned] * _is_in_use(run, rm.files.fingerprint()) + [
             own,

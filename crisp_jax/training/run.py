@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 
 from etils import epath
@@ -17,8 +18,11 @@ from crisp_jax.parallel.hosts import is_leader, on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.workdir.files import as_path
 from crisp_jax.workdir.results import Results
+from crisp_jax.workdir.stage import trained_inputs
 from data_gen.common.errors import InputError
 from data_gen.records import Reading
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +85,35 @@ class Run:
         for earlier in reversed(order[: order.index(model)]):
             if not found and self.models[earlier].base == trains.base:
                 found = self.trained(earlier)
-        found = found or self._named(self.names[trains.base])
+        found = self.as_used_by(model, found) if found else self._named(self.names[trains.base])
         return found if trains.labels else found.require_labels(0, "a policy")
+
+    def keep_if_used(self, model: str) -> None:
+        """Copies aside a model that is to be trained further, if another was trained with it."""
+        if not (folder := _finished(self.workdir, model)):
+            return
+        weights, source = folder.files.fingerprint(), self.workdir / model
+        users = [n for n in self.models if n != model and weights in self._inputs_of(n)]
+        target = self.workdir / "kept" / f"{model}-{weights}"
+
+        def copy() -> None:
+            target.mkdir(parents=True, exist_ok=True)
+            for file in sorted(source.iterdir(), key=lambda file: file.name == "config.json"):
+                if not (file.is_dir() or file.name.startswith((".", "metrics", "run."))):
+                    file.copy(target / file.name, overwrite=True)
+
+        if users:
+            _log.warning("%s stays with this %s, which is kept in %s.", users[0], model, target)
+            on_leader(copy)
+
+    def as_used_by(self, user: str, found: ModelFolder) -> ModelFolder:
+        """The model as it was when `user` was trained with it."""
+        names = (f"{as_path(found.name).name}-{weights}" for weights in self._inputs_of(user))
+        return next(filter(None, (_finished(self.workdir / "kept", name) for name in names)), found)
+
+    def _inputs_of(self, model: str) -> list[str]:
+        inputs = on_leader(lambda: trained_inputs(self.workdir / model))
+        return [value for key, value in inputs.items() if key != "extra_rewards"]
 
     def stand_in(self, model: str) -> str:
         """The name of the model that the config puts in this one's place, if any."""

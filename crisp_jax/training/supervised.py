@@ -29,7 +29,6 @@ from crisp_jax.training.update import (
     Updater,
     initial_state,
 )
-from crisp_jax.workdir.stage import trained_inputs
 from data_gen.common.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -99,19 +98,6 @@ class Supervised(Job):
         return fit(self, run)
 
 
-def _refuse_if_built_on(run: Run, model: str) -> None:
-    """A later stage could not go on, once the weights that it read were gone."""
-    if not (run.workdir / model / "config.json").exists():
-        return
-    weights = ModelFolder(run.workdir / model).files.fingerprint()
-    for later in run.models:
-        if later != model and weights in trained_inputs(run.workdir / later).values():
-            raise InputError(
-                f"{run.workdir / later} was trained with {run.workdir / model}, which this would "
-                f"replace. Go on in a new --workdir, with --config.init_from={run.workdir}."
-            )
-
-
 def fit(job: Supervised, run: Run) -> dict[str, float]:
     """Trains the job's model, or continues to, and returns its held-out figures."""
     name, options, runtime, seed = job.stage.name, job.options, run.runtime, run.shared.seed
@@ -134,8 +120,8 @@ def fit(job: Supervised, run: Run) -> dict[str, float]:
     if folder.is_finished(last_step):
         return folder.results
 
-    _refuse_if_built_on(run, job.stage.leaves)
     with folder.running(last_step):
+        run.keep_if_used(job.stage.leaves)
         tuning, cut = options.select(Tuning), sum(item.group.cut for item in items)
         what = describe(source, tuning)
         _log.info("%s: training %s on %d %s", name, what, len(groups), options.batch_unit)

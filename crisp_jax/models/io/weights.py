@@ -64,7 +64,7 @@ class WeightFiles:
                 f"such as {min(unused)}. Correct that file, or export the model again."
             )
         for name, shape in shapes.items():
-            self.read(name, shape, (slice(0, 1),) * len(shape))
+            self._tensor(name, shape)
         if not labels and arch.tied and "lm_head.weight" in self.tensors:
             shape, rows = shapes["model.embed_tokens.weight"], (slice(0, 64), slice(None))
             head = self.read("lm_head.weight", shape, rows)
@@ -75,13 +75,16 @@ class WeightFiles:
                 )
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        return self._tensor(name, shape)[index]
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Any:
         tensor = self.tensors.get(name)
         if tensor is None or tuple(tensor.get_shape()) != shape:
             raise InputError(
                 f"{self.folder} has no weight {name} of shape {shape}, which its config.json "
                 "implies. Download or export the model again."
             )
-        return tensor[index]
+        return tensor
 
     def fingerprint(self) -> str:
         """A hash of every tensor's first rows: enough to tell one training run from another."""

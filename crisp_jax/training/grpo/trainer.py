@@ -61,6 +61,7 @@ class TrainGrpo(Job):
         self._check_grounding(examples, has_ngs=ngs is not None)
         if ngs and examples[0].norm and self.policy.format != "plain":
             judges["ngs"] = ngs
+        judges = {name: run.as_used_by(self.stage.leaves, found) for name, found in judges.items()}
         if not in_split(examples, "train"):
             raise InputError(f"{run.data_path} has no prompt in its train split. Add some.")
 

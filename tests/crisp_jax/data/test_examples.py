@@ -66,7 +66,7 @@ def test_a_pair_that_the_cut_makes_identical_is_dropped_and_counted(tmp_path):
     ]
     (item,), counts = pair_items(
         dataset(tmp_path, rows).comparisons(),
-        lambda e: chat.encode_exchanges(e.prompt, e.responses, 50, 10),
+        lambda paired: [chat.encode_exchanges(e.prompt, e.responses, 50, 10) for e in paired],
     )
     assert (counts["dropped_pair_count"], item.group.cut, item.example.pairs) == (
         1,
@@ -80,7 +80,7 @@ def test_pair_figures_match_a_worked_case(tmp_path):
     chat = Chat(tiny.tokenizer())
     items, _ = pair_items(
         dataset(tmp_path, [scored("n", "s", [5, 3, 1])]).comparisons(),
-        lambda e: chat.encode_exchanges(e.prompt, e.responses, 99, 99),
+        lambda paired: [chat.encode_exchanges(e.prompt, e.responses, 99, 99) for e in paired],
     )
     figures = pair_figures(items, [[2.0, 0.0, 2.0]])  # A win, a tie and a loss.
     assert figures["pair_accuracy"] == figures["pair_accuracy.culture.Varn"] == 0.5

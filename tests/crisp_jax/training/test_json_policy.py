@@ -57,7 +57,7 @@ def test_a_random_policy_under_the_constraint_is_valid_and_has_torchs_masked_gra
     models, runtime
 ):
     step, state = start(models, runtime)
-    rollout, prompts = sample(step, state), step.texts.prompts.policy
+    rollout, prompts = sample(step, state), step.texts.prompts.of(range(2)).policy
     found, automaton = jax.device_get((rollout, step.engine.scoring.automaton))
     assert all(o.valid for group in read_rollout(found, step.texts.format) for o in group)
     assert step.reward(range(2), rollout, Tally(), on_device=True).valid.all()

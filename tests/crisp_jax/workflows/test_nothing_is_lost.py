@@ -75,12 +75,15 @@ def test_the_rule_counts_steps_in_a_row(models, warnings_logged, steps, has_coll
     assert (watch.has_collapsed, len(warnings_logged)) == (has_collapsed, 1)
 
 
-def test_a_reward_model_that_grpo_used_is_not_trained_over(models, workdir):
+def test_grpo_stays_with_its_reward_model_when_that_is_trained_further(models, workdir):
     before = (workdir / "rm/model.safetensors").read_bytes()
-    with pytest.raises(InputError, match="policy was trained with .*rm.*init_from"):
-        crisp_jax.train_reward_model(hopeless(models, "rm.steps=3"), workdir)
-    assert (workdir / "rm/model.safetensors").read_bytes() == before
-    assert crisp_jax.run_pipeline(hopeless(models), workdir)["policy.collapsed_at"] == 4
+    config = hopeless(models, "rm.steps=3", "grpo.stop_after=0", "stages=rm,calibrate,grpo")
+    crisp_jax.run_pipeline(config, workdir)
+    (kept,) = workdir.glob("kept/rm-*/model.safetensors")
+    assert kept.read_bytes() == before != (workdir / "rm/model.safetensors").read_bytes()
+    assert crisp_jax.read_metrics(workdir / "policy")[-1]["step"] == 6
+    used = json.loads((workdir / "policy/reward_calibration.json").read_text())["weights"]
+    assert kept.parent.name == f"rm-{used}"
 
 
 def test_weights_are_never_labelled_with_an_earlier_step(models, workdir):
