@@ -24,7 +24,10 @@ def get_config() -> ConfigDict:
     config.policy.update(model=MODEL, instruction="", max_response_length=28)
     config.sft.update(train_layers=8, batch_size=2, steps=24, learning_rate=3e-4)
     config.sft.update(warmup_share=0.01, eval_every=0, eval_prompts=2)
-    config.grpo.update(train_layers=16, batch_size=6, responses=6 * 8 * 72, ngs_weight=0.2)
-    config.grpo.update(learning_rate=4e-5, kl_weight=0.1, signal_threshold=0.1, eval_every=0)
+    config.grpo.update(train_layers=16, batch_size=6, responses=6 * 8 * 60, ngs_weight=0.2)
+    # Without the anchor and the threshold, the policy settles on one action for every culture
+    # before it has begun to read which one it is in.
+    config.grpo.update(learning_rate=4e-5, kl_weight=0.1, signal_threshold=0.1)
+    config.grpo.update(eval_every=0, eval_prompts=36)
     config.eval.names = ("pairs",)
     return config

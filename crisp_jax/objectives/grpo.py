@@ -27,6 +27,7 @@ class Targets(NamedTuple):
     sampler: Float[Array, "*tokens"]
     old: Float[Array, "*tokens"] | None  # None during a step's first update.
     reference: Float[Array, "*tokens"] | None
+    copies: ArrayLike = 1  # How many equal responses it stands for.
 
 
 def kl_estimate(log_probs: Float[Array, "..."], reference: Float[Array, "..."]) -> Array:
@@ -38,7 +39,7 @@ def grpo_loss(
     log_probs: Float[Array, "*tokens"], targets: Targets, kl_weight: ArrayLike, options: LossOptions
 ) -> dict[str, Mean]:
     """loss = -mean[min(ρ A, clip(ρ, 1 - ε_low, 1 + ε_high) A) - β KL], with ρ = π / π_old."""
-    mask, advantages = targets.mask, targets.advantages
+    mask, advantages, counts = targets.mask, targets.advantages, targets.mask * targets.copies
 
     def chosen(x: Array) -> Array:
         return jnp.where(mask, x, 0)  # Before any exp: padding could overflow, and spoil gradients.
@@ -52,12 +53,15 @@ def grpo_loss(
     gap = old - chosen(targets.sampler)
     if options.importance_cap:
         losses *= jnp.minimum(jnp.exp(gap), options.importance_cap)
-    means = {"clip_share": Mean.of(clipped < plain, mask), "sampler_gap": Mean.of(abs(gap), mask)}
+    means = {
+        "clip_share": Mean.of(clipped < plain, counts),
+        "sampler_gap": Mean.of(abs(gap), counts),
+    }
     if targets.reference is not None:
         kl = kl_estimate(log_probs, chosen(targets.reference))
         losses += kl_weight * kl
-        means["kl"] = Mean.of(kl, mask)
-    return means | {"loss": Mean(jnp.sum(chosen(losses) * targets.shares))}
+        means["kl"] = Mean.of(kl, counts)
+    return means | {"loss": Mean(jnp.sum(chosen(losses) * targets.shares * targets.copies))}
 
 
 def token_shares(mask: Bool[Array, "B G R"], how: str) -> Float[Array, "B G"]:

@@ -1,4 +1,4 @@
-"""From a scored rollout to new weights, computing only the responses that have a gradient."""
+"""From a scored rollout to new weights, computing each response that has a gradient once."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     rollout: Rollout
     advantages: Float[Array, "B G"]
     shares: Float[Array, "B G"]
+    copies: Float[Array, "B G"]
     kl_weight: ArrayLike
     old: Float[Array, "N T"] | None
     reference: Float[Array, "N T"] | None
@@ -50,9 +51,10 @@ class PolicyLoss:
             model, pack, runtime, temperature=heat, allowed=allowed
         )
         known = batch.advantages, batch.shares, rollout.sampled, rollout.log_probs
-        targets = Targets._make([*map(pack.read, known), batch.old, batch.reference])
+        fixed = batch.old, batch.reference, pack.read(batch.copies)
+        targets = Targets._make([*map(pack.read, known), *fixed])
         means = grpo_loss(log_probs, targets, batch.kl_weight, self.options)
-        return means | {"entropy": Mean.of(entropy, targets.mask)}
+        return means | {"entropy": Mean.of(entropy, targets.mask * targets.copies)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +85,12 @@ class Learning:
     ) -> TrainState:
         model, runtime = self.updater.model, self.packer.runtime
         has_kl, how = self.reference is not None, self.loss.options.normalisation
-        shares, lengths = _weigh(rollout, advantages, self.minibatches, how, has_kl, runtime)
+        shares, copies, lengths = _weigh(
+            rollout, advantages, self.minibatches, how, has_kl, runtime
+        )
         lengths, fixed = jax.device_get(lengths), self.fixed_models(state.params)
         allowed = self.constraint and _allowed(self.constraint, rollout.responses.ids, runtime)
+        weights = advantages, shares, copies
 
         def batch(pack: Pack) -> Batch:
             pack, ids = self.packer.on_devices(pack), rollout.responses.ids
@@ -93,7 +98,7 @@ class Learning:
             old, reference = (
                 None if m is None else _log_probs(m, pack, ids, allowed, *static) for m in fixed
             )
-            return Batch(pack, rollout, advantages, shares, self.kl_weight, old, reference, allowed)
+            return Batch(pack, rollout, *weights, self.kl_weight, old, reference, allowed)
 
         updates = []
         for i in range(self.minibatches):
@@ -119,7 +124,7 @@ class Learning:
             log_probs = runtime.abstract("float32", pack.ids.shape, "batch")
             old, reference = (None if m is None else log_probs for m in fixed)
             batches.append(
-                Batch(pack, rollout, each, each, self.kl_weight, old, reference, allowed)
+                Batch(pack, rollout, each, each, each, self.kl_weight, old, reference, allowed)
             )
         yield from self.updater.programs(state, batches)
 
@@ -135,12 +140,32 @@ class Learning:
 @jax.jit(static_argnums=(2, 3, 4, 5))
 def _weigh(
     rollout: Rollout, advantages: Array, minibatches: int, how: str, has_kl: bool, runtime: Runtime
-) -> tuple[Float[Array, "B G"], Int[Array, "B G"]]:
-    """Each token's share of its update, and the lengths of the responses that have a gradient."""
+) -> tuple[Float[Array, "B G"], Float[Array, "B G"], Int[Array, "B G"]]:
+    """Each token's share of its update, `_copies`, and the lengths of the responses to compute."""
     by_update = rollout.sampled.reshape(-1, minibatches, *rollout.sampled.shape[1:])
     shares = jax.vmap(lambda mask: token_shares(mask, how), 1, 1)(by_update)
-    lengths = jnp.where(has_kl | (advantages != 0), rollout.responses.length, 0)
-    return runtime.constrain(shares.reshape(advantages.shape)), runtime.constrain(lengths)
+    copies = _copies(rollout, advantages)
+    lengths = jnp.where((has_kl | (advantages != 0)) & (copies > 0), rollout.responses.length, 0)
+    return jax.tree.map(runtime.constrain, (shares.reshape(advantages.shape), copies, lengths))
+
+
+def _copies(rollout: Rollout, advantages: Array) -> Float[Array, "B G"]:
+    """For the first of a group's equal responses, how many there are; for the others, 0.
+
+    A hash proposes each one's twin, and a comparison confirms it. Twins that were drawn under other
+    weights differ in their log-probabilities, and so stay apart.
+    """
+    (ids, length), own = rollout.responses, jnp.arange(advantages.shape[1])
+    ids = jnp.where(jnp.arange(ids.shape[-1]) < length[..., None], 2 * ids + rollout.sampled, -1)
+    hashes = (ids * jax.random.bits(jax.random.key(0), ids.shape[-1:]).astype(ids.dtype)).sum(-1)
+    twin = (hashes[:, :, None] == hashes[:, None, :]).argmax(-1)
+
+    def gap(values: Array) -> Array:
+        return abs(values - jnp.take_along_axis(values, twin[..., None], 1)).max(-1)
+
+    log_probs = jnp.where(rollout.sampled, rollout.log_probs, 0)
+    is_same = (gap(ids) == 0) & (gap(advantages[..., None]) < 1e-4) & (gap(log_probs) < 1e-3)
+    return (jnp.where(is_same, twin, own)[..., None] == own).sum(1).astype(jnp.float32)
 
 
 @jax.jit(static_argnums=2)

@@ -9,6 +9,8 @@ from small_runs import small_config
 
 from crisp_jax import grounding_prompt, grounding_reply, with_culture
 from crisp_jax.data.examples import Example
+from crisp_jax.data.packing import blank_groups
+from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.scorer import Scorer
@@ -73,6 +75,25 @@ def test_a_random_policy_under_the_constraint_is_valid_and_has_torchs_masked_gra
     gradients = {name: np.asarray(mu) / (1 - 0.9) for name, mu in state.adam.mu.items()}
     tiny.assert_same_gradients(gradients, model, 1e-3)
     assert tally.read()["sampler_gap"] < 1e-4
+
+
+def test_equal_responses_are_computed_once_and_count_as_often_as_they_came(models, runtime):
+    step, state = start(models, runtime)
+    found, prompts = jax.device_get(sample(step, state)), step.texts.prompts.of(range(2)).policy
+    rollout = jax.tree.map(lambda x: x[:, [0, 1, 0, 0]], found)
+    advantages = np.array([[1.0, -2, 1, 1], [1, -2, 1, 0.5]])  # The very last has its own.
+    model, automaton = tiny.torch_model(models()), jax.device_get(step.engine.scoring.automaton)
+    for at in np.ndindex(2, G):
+        ids = rollout.responses.ids[at][: rollout.responses.length[at]].tolist()
+        total = masked_log_probs(model, automaton, prompts[at[0]], ids).sum()
+        (-advantages[at] * total / rollout.responses.length.sum()).backward()
+    tally, given = Tally(), runtime.replicate((rollout, advantages))
+    state = step.engine.learning(state, prompts, *given, tally)
+    gradients = {name: np.asarray(mu) / (1 - 0.9) for name, mu in state.adam.mu.items()}
+    tiny.assert_same_gradients(gradients, model, 1e-3)
+    computed = rollout.responses.length * [[1, 1, 0, 0], [1, 1, 0, 1]]
+    flops = pass_flops(step.engine.model, blank_groups(prompts, computed), backward=True)
+    assert tally.read()["flops"] == pytest.approx(flops)
 
 
 def test_each_scorer_reads_its_own_fields_and_an_invalid_output_gets_minus_five(models, runtime):
