@@ -55,7 +55,7 @@ def build_id_map(policy: Format, scorer: Chat, vocab_size: int, joint: str = "")
         chat.encode_continuations([scorer.quote(policy.chat.quote(sample))])[0]
         for chat in (policy.chat, scorer)
     )
-    if ids[ours].tolist() != wanted:
+    if ids[ours].tolist() != [_NONE if i in scorer.control_ids else i for i in wanted]:
         return None
     pieces = {  # These hold any part of a character too.
         i: text.decode(errors="surrogateescape")
