@@ -1,6 +1,7 @@
 """The commands that train."""
 
 import argparse
+import logging
 from typing import Any
 
 from crisp_jax.cli.arguments import add_config_command, config_of
@@ -18,6 +19,7 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
+    logging.getLogger(__name__).info("Opening %s", args.workdir)  # These imports take seconds.
     from crisp_jax.parallel.hosts import is_leader
     from crisp_jax.report.terminal import trained_figures
     from crisp_jax.workdir.results import COLLAPSED, collapse_message
