@@ -32,7 +32,7 @@ _GRPO_CURVES = {
 }
 _MOST_POINTS = 150
 _MOST_RUNS = 7  # One for each colour.
-_SAMPLES = 8
+_SAMPLES, _CULTURES = 9, 3
 
 
 def curves(runs: Sequence[StoredRun], titles: Mapping[str, str]) -> Result | None:
@@ -87,16 +87,17 @@ def _series(rows: list[dict[str, Any]], kind: str, x_key: str, key: str) -> Seri
 
 
 def samples(run: StoredRun) -> Result | None:
-    """The first output of a few held-out prompts, before and after GRPO."""
-    by_prompt: dict[str, dict[str, dict[str, Any]]] = {}
+    """The first output of a few held-out prompts, in a few cultures, before and after GRPO."""
+    by_prompt: dict[str, dict[Any, dict[str, dict[str, Any]]]] = {}
     for row in run.samples:
-        by_prompt.setdefault(_text(row["prompt"]), {}).setdefault(row["when"], row)
+        cultures = by_prompt.setdefault(_text(row["prompt"]), {})
+        cultures.setdefault(row.get("culture"), {}).setdefault(row["when"], row)
     if not by_prompt:
         return None
-    prompts = list(by_prompt)
+    count = _SAMPLES // min(_CULTURES, max(map(len, by_prompt.values())))
+    prompts = list(by_prompt)[:: max(1, len(by_prompt) // count)][:count]
     transcripts = []
-    for prompt in prompts[:: max(1, len(prompts) // _SAMPLES)][:_SAMPLES]:
-        rows = by_prompt[prompt]
+    for prompt, rows in ((p, r) for p in prompts for r in list(by_prompt[p].values())[:_CULTURES]):
         first = next(iter(rows.values()))
         turns = [Turn(speaker="Prompt", text=prompt)]
         turns += [_turn(when, rows[when]) for when in ("before", "after") if when in rows]

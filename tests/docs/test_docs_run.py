@@ -24,7 +24,7 @@ from data_gen.cli import main as crisp_data
 from data_gen.records.spreadsheet import write_csv
 
 pytestmark = pytest.mark.slow
-SMALL_CONFIGS = ("quickstart", "planted", "sweep_planted")
+SMALL_CONFIGS = ("first_run", "quickstart", "planted", "sweep_planted")
 # What must really have run, so that a page can't pass by being skipped.
 MUST_RUN = {
     "README.md": {"run"},
@@ -64,6 +64,7 @@ def shrink(models):
     settings += ["rm.max_response_length=48", "sft.warmup_share=0.05"]
     settings += ["policy.max_response_length=18", "policy.rationale_budget=4"]
     settings += ["grpo.group_size=2", "grpo.temperature=1", "grpo.kl_weight=0"]
+    settings += ["grpo.stop_after=0"]  # A random policy's JSON is all invalid.
     settings += ["eval.limit=2", "eval.resamples=100", "eval.names=pairs"]
     return [f"--config.{setting}" for setting in settings]
 
