@@ -2,8 +2,8 @@
 
     python benchmarks/cultures.py --workdir runs/cultures
 
-Every trial takes the world, the scorers and the warm start of one `first_run`. It takes hours on
-two cores, and the same command continues.
+Every trial takes the world and the scorers of one `first_run`, and goes on with its warm start. It
+takes hours on two cores, and the same command continues.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import collections
 import json
 import logging
 import random
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +19,12 @@ import crisp_jax
 from crisp_jax.data.planted import follows_norm
 from data_gen.records import ScoredScenario, read_records, write_records
 
+# A more even warm start: GRPO can't find an action that the policy hardly ever samples.
+RECIPE = "sft.steps=40", "sft.learning_rate=1e-4", "sft.final_share=0", "grpo.steps=100"
 TRIALS = {
-    "seed_0": ("grpo.steps=80",),
-    "seed_1": ("grpo.steps=80", "seed=1"),
-    "seed_2": ("grpo.steps=80", "seed=2"),
+    "seed_0": (),
+    "seed_1": ("seed=1",),
+    "seed_2": ("seed=2",),
     "no_ngs": ("grpo.ngs_weight=0",),
     "not_told": ("policy.reads_culture=False",),
     "shuffled": ("grpo.ngs_weight=0", "grpo.reward_model={root}/shuffled_labels/rm"),
@@ -73,17 +74,15 @@ def main() -> None:
             path.write_text(json.dumps(measure(policy, scenarios, is_told=is_told)))
         print(name, path.read_text(), flush=True)
 
-    show("warm_start", shared / "sft")
     show("first_run", shared / "policy")
     for name in args.trials:
         overrides = [override.format(root=root) for override in TRIALS[name]]
-        config = crisp_jax.load_config("first_run", [*overrides, "grpo.eval_prompts=1"])
+        config = crisp_jax.load_config("first_run", [*RECIPE, *overrides, "grpo.eval_prompts=1"])
         if name == "shuffled":
             train_on_shuffled_labels(scenarios, root / "shuffled_labels")
-        if name != "seed_0":
-            config.init_from = str(shared)
-        elif not (root / name).exists():
-            shutil.copytree(shared, root / name)
+        config.init_from = str(shared)
+        crisp_jax.train_sft(config, root / name)
+        show(f"{name}_before", root / name / "sft", is_told=config.policy.reads_culture)
         crisp_jax.train_grpo(config, root / name)
         show(name, root / name / "policy", is_told=config.policy.reads_culture)
 

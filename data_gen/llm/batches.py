@@ -6,6 +6,7 @@ A batch is noted in the folder before it is made, so a run that is stopped colle
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
@@ -83,9 +84,8 @@ class Batches:
             *(note.batch_id, len(note.roles)),
         )
         pause = self._settings.backoff
-        while (
-            batch := await self._call(lambda: api.batches.retrieve(note.batch_id))
-        ).status not in _ENDED:
+        retrieve = functools.partial(api.batches.retrieve, note.batch_id)
+        while (batch := await self._call(retrieve)).status not in _ENDED:
             await self._wait(pause := min(2 * pause, 60))
         answers = {}
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
@@ -109,11 +109,9 @@ class Batches:
                 count = 0
                 while count != (count := len(self._waiting)):  # Until none has come for a while.
                     await self._wait(2 * self._settings.backoff)
-                keys, size = [], 0
-                for key, (_, line, _) in list(self._waiting.items())[
-                    : self._settings.batch_requests
-                ]:
-                    keys += [key] * ((size := size + len(line)) <= _MAX_BYTES)
+                keys = list(self._waiting)[: self._settings.batch_requests]
+                sizes = itertools.accumulate(len(self._waiting[key][1]) for key in keys)
+                keys = keys[: sum(size <= _MAX_BYTES for size in sizes)]
                 answers = await self._send(keys)
                 for key in keys:
                     self._waiting.pop(key)[2].set_result(answers.get(key, _UNANSWERED))
@@ -156,9 +154,8 @@ class Batches:
                 return await call()
             except openai.APIError as error:
                 status = getattr(error, "status_code", 500)
-                if attempt >= self._settings.max_retries or (
-                    status < 500 and status not in (408, 429)
-                ):
+                may_pass = status >= 500 or status in (408, 429)
+                if attempt >= self._settings.max_retries or not may_pass:
                     raise InputError(
                         f"The batch API of {self._endpoint.label} failed "
                         f"({self._endpoint.redact(str(error))}). Run the same command. If there is "

@@ -55,11 +55,8 @@ class ModelFolder:
     def __init__(self, name: epath.PathLike) -> None:
         self.name = str(name)
         self.path = fetch_model(self.name, weights=False)
-        self._base, stored, adapter = (
-            self.name,
-            self.path / "config.json",
-            Adapter.in_folder(self.path),
-        )
+        self._base, stored = self.name, self.path / "config.json"
+        adapter = Adapter.in_folder(self.path)
         if adapter and adapter.base_model_name_or_path and not stored.exists():
             self._base = adapter.base_model_name_or_path
             stored = fetch_model(self._base, weights=False) / "config.json"
@@ -144,9 +141,8 @@ class ModelFolder:
         """Every token that ends a turn: the configs', the tokenizer's and the chat template's."""
         found: list[Any] = [i for i in self.chat.reply_suffix if i in self.chat.control_ids][:1]
         found.append(self.chat.tokenizer.eos_token_id)
-        for path in filter(
-            Path.exists, (self._base_path / "config.json", self._base_path / _GENERATION_FILE)
-        ):
+        paths = (self._base_path / name for name in ("config.json", _GENERATION_FILE))
+        for path in filter(Path.exists, paths):
             ids = parse(path, read_json(path), _Ends).eos_token_id
             found += ids if isinstance(ids, list) else [ids]
         return tuple(i for i in dict.fromkeys(found) if i is not None)
