@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "crisp_jax" / "__init__.py").read_text())
 DATASETS = ["datasets>=4,<6"]
+WANDB = ["wandb>=0.32,<1"]
 MINING = ["onnxruntime>=1.20,<2", "presidio-analyzer>=2.2.366,<3", "spacy>=3.8,<3.9"]
 INTERACTION = ["statsmodels>=0.14.5,<1"]
 
@@ -76,10 +77,12 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda13]"],
         "datasets": DATASETS,
+        "wandb": WANDB,
         "mining": MINING,
         "interaction": INTERACTION,
         "test": [
             *DATASETS,
+            *WANDB,
             *MINING,
             *INTERACTION,
             "gguf",

@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 import crisp_jax
-from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.training.grpo.text import Texts
 from crisp_jax.training.tally import Tally
 from crisp_jax.workflows.runs import open_run
@@ -30,8 +29,8 @@ def main() -> None:
         overrides = f"policy.constrain={constrain}", "stages=grpo", "grpo.learning_rate=0"
         settings, run = open_run(crisp_jax.load_config("first_run", overrides), args.workdir)
         job: Any = settings.job(settings.stages[0])
-        texts = Texts(run.dataset.prompts()[:6], job.policy, run.start_of("policy"), [])
-        trainers[constrain] = job.start(texts, run.runtime, sigmoid=Sigmoid(0, 1), seed=0, steps=1)
+        texts = Texts(run.dataset.prompts()[:6], job.policy, run.start_of("policy"), {})
+        trainers[constrain] = job.start(texts, run.runtime, sigmoids={}, seed=0, steps=1)
 
     advantages = run.runtime.replicate(np.resize([1.0, -1.0], (6, 8)))
     seconds, rollout = collections.defaultdict(list), None

@@ -2,8 +2,8 @@
 
     python benchmarks/cultures.py --workdir runs/cultures
 
-Every trial takes the world and the scorers of one `first_run`, and goes on with its warm start. It
-takes hours on two cores, and the same command continues.
+The trials share `first_run`'s world and scorers. Each seed has a warm start of its own, and the
+other trials take seed 0's. It takes hours on two cores, and the same command continues.
 """
 
 import argparse
@@ -14,21 +14,21 @@ import random
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
 import crisp_jax
 from crisp_jax.data.planted import follows_norm
 from data_gen.records import ScoredScenario, read_records, write_records
 
-# A more even warm start: GRPO can't find an action that the policy hardly ever samples.
-RECIPE = "sft.steps=40", "sft.learning_rate=1e-4", "sft.final_share=0", "grpo.steps=100"
-TRIALS = {
-    "seed_0": (),
-    "seed_1": ("seed=1",),
-    "seed_2": ("seed=2",),
+# A longer warm start is more even: GRPO can't find an action that the policy hardly ever samples.
+RECIPE = "sft.steps=64", "sft.final_share=0", "grpo.steps=100", "grpo.eval_prompts=1"
+SEEDS = {f"seed_{seed}": (f"seed={seed}",) for seed in range(3)}
+CHANGES = {
     "no_ngs": ("grpo.ngs_weight=0",),
     "not_told": ("policy.reads_culture=False",),
     "shuffled": ("grpo.ngs_weight=0", "grpo.reward_model={root}/shuffled_labels/rm"),
 }
+TRIALS = SEEDS | CHANGES
 _SAMPLES = 4
 
 
@@ -64,9 +64,10 @@ def main() -> None:
     parser.add_argument("--trials", nargs="*", choices=list(TRIALS), default=list(TRIALS))
     args = parser.parse_args()
     logging.basicConfig(level="WARNING")
-    root, shared = args.workdir, args.workdir / "first_run"
-    if not (shared / "report.html").exists():
-        crisp_jax.run_pipeline(crisp_jax.load_config("first_run"), shared)
+    root, shared = args.workdir, args.workdir / "scorers"
+    scorers = crisp_jax.load_config("first_run")
+    scorers.stages = ("rm", "ngs", "calibrate")
+    crisp_jax.run_pipeline(scorers, shared)
     scenarios = read_records(shared / "planted/data", ScoredScenario)
 
     def show(name: str, policy: Path, *, is_told: bool = True) -> None:
@@ -74,15 +75,19 @@ def main() -> None:
             path.write_text(json.dumps(measure(policy, scenarios, is_told=is_told)))
         print(name, path.read_text(), flush=True)
 
-    show("first_run", shared / "policy")
-    for name in args.trials:
+    def config_of(name: str) -> ConfigDict:
         overrides = [override.format(root=root) for override in TRIALS[name]]
-        config = crisp_jax.load_config("first_run", [*RECIPE, *overrides, "grpo.eval_prompts=1"])
+        return crisp_jax.load_config("first_run", [*RECIPE, *overrides, f"init_from={shared}"])
+
+    for name in args.trials:
+        config, seed = config_of(name), name if name in SEEDS else "seed_0"
+        crisp_jax.train_sft(config_of(seed), root / seed)
+        if name in SEEDS:
+            show(f"{name}_before", root / name / "sft")
+        else:
+            config.policy.model = str(root / seed / "sft")
         if name == "shuffled":
             train_on_shuffled_labels(scenarios, root / "shuffled_labels")
-        config.init_from = str(shared)
-        crisp_jax.train_sft(config, root / name)
-        show(f"{name}_before", root / name / "sft", is_told=config.policy.reads_culture)
         crisp_jax.train_grpo(config, root / name)
         show(name, root / name / "policy", is_told=config.policy.reads_culture)
 

@@ -4,6 +4,7 @@
 """
 
 from crisp_configs.loading import config_names, load_config, split_overrides
+from crisp_configs.presets import use_preset
 from data_gen.common.settings import differences
 
-__all__ = ["config_names", "differences", "load_config", "split_overrides"]
+__all__ = ["config_names", "differences", "load_config", "split_overrides", "use_preset"]

@@ -1,5 +1,6 @@
 """Finds a config by name or path, and applies `--config.key=value` overrides to it."""
 
+import ast
 import difflib
 import os
 import re
@@ -7,11 +8,12 @@ import runpy
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
+from crisp_configs.presets import PRESET, use_preset
 from data_gen.common.errors import InputError
 from data_gen.common.settings import flatten
 
@@ -21,6 +23,7 @@ _WHAT_A_FILE_IS = (
     "A config file is Python, in UTF-8, whose get_config() returns an ml_collections.ConfigDict."
 )
 _BARE_WORDS = re.compile(r"[(\[]?\s*([a-z_]\w*(?:\s*,\s*[a-z_]\w*)*)\s*,?\s*[)\]]?")
+_SWEEP_KEY = re.compile(r"sweep\.(seeds|baseline|grid(\.\w+)+)")
 
 
 def config_names(program: Program) -> list[str]:
@@ -54,12 +57,21 @@ def load_config(
     Args:
         name_or_file: an installed config's name, or a Python file that defines `get_config()`.
         overrides: flags such as `--config.grpo.ngs_weight=0.2`; the prefix may be left out.
+            `preset=NAME` is applied before the others. `sweep.grid.KEY=A,B` adds to a sweep.
         program: whose installed configs a name refers to.
     """
     config = _run_config_file(_find(os.fspath(name_or_file), program))
     config.lock()
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        _apply(config, override.removeprefix(_PREFIX))
+    given = [overrides] if isinstance(overrides, str) else overrides
+    flat = [override.removeprefix(_PREFIX) for override in given]
+    for override in sorted(flat, key=lambda each: not each.startswith(f"{PRESET}=")):
+        key, _, text = override.partition("=")
+        if key == PRESET:
+            use_preset(config, text)
+        elif program == "train" and _SWEEP_KEY.fullmatch(key):
+            _set_in_sweep(config, key, text)
+        else:
+            _apply(config, override)
     return config
 
 
@@ -89,6 +101,31 @@ def _run_config_file(path: Path) -> ConfigDict:
     return config
 
 
+def _set_in_sweep(config: ConfigDict, key: str, text: str) -> None:
+    """Any config may gain these. The sweep checks their values."""
+    value = text if key == "sweep.baseline" else _literal(text)
+    if key != "sweep.baseline" and not isinstance(value, tuple | list):
+        value = tuple(map(_literal, text.strip("()[] ").split(",")))
+    *blocks, last = key.split(".")
+    block = config
+    with config.unlocked():
+        for name in blocks:
+            if not isinstance(block.get(name), ConfigDict):
+                with block.ignore_type():
+                    block[name] = ConfigDict()
+            block = block[name]
+        with block.ignore_type():
+            block[last] = value
+
+
+def _literal(text: str) -> Any:
+    word = text.strip()
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(word, word))
+    except (ValueError, SyntaxError):
+        return word
+
+
 def _apply(config: ConfigDict, override: str) -> None:
     key, _, text = override.partition("=")
     values = dict(flatten(config.to_dict()))
@@ -98,7 +135,7 @@ def _apply(config: ConfigDict, override: str) -> None:
         raise InputError(f"Unknown config key {key}. Did you mean {_PREFIX}{nearest[0]}?")
     if isinstance(values[key], tuple) and (words := _BARE_WORDS.fullmatch(text)):
         override = f"{key}={tuple(word.strip() for word in words[1].split(','))}"  # Such as rm,ngs
-    elif isinstance(values[key], tuple) and "=" in text and text[0] not in "([":
+    elif isinstance(values[key], tuple) and re.search("[=:]", text) and text[0] not in "([":
         override = f"{key}={tuple(pair.strip() for pair in text.split(','))}"  # Such as a=b,c=d
     parser = flags.FlagValues()
     argv = ["", _PREFIX + override]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from crisp_jax.config.rewards import CULTURE, GROUNDED
 from crisp_jax.config.training import GrpoConfig, PolicyConfig
 from crisp_jax.data.examples import Example
 from crisp_jax.data.tokens import Tokens, pad_tokens
@@ -23,7 +24,7 @@ from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import SamplingOptions
 from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.training.bradley_terry import BradleyTerry
-from crisp_jax.training.grpo.engine import Tokenisation, build_engine, group_keys, longest_replies
+from crisp_jax.training.grpo.engine import Tokenisation, build_engine, group_keys, longest_reply
 from crisp_jax.training.grpo.scoring import Judge
 from crisp_jax.training.supervised_step import Item, SupervisedStep
 from crisp_jax.training.tally import Tally
@@ -94,15 +95,18 @@ def grpo(job: Job, record: Record) -> None:
     )
     ids = jnp.arange(job.shape.vocab_size)  # The scorers have this vocabulary, and no template.
     same_ids = runtime.replicate(IdMap(ids, ids >= 0, ids[:, None], ids[:, None], ids[:0]))
-    replies = zip(("rm", "ngs"), longest_replies(limits, (2048, 2048)), strict=True)
+    longest = [longest_reply(limits, 2048, is_ngs=own, with_answer=False) for own in (False, True)]
+    judges = [
+        Judge(CULTURE, bench.load("rm"), same_ids, work.P, longest[0], Sigmoid(0.0, 1.0)),
+        Judge(GROUNDED, bench.load("ngs"), same_ids, work.P, longest[1]),
+    ]
     engine, state = build_engine(
         config,
         limits,
         runtime,
         bench.load("policy", Tuning()),
-        [Judge(bench.load(role), same_ids, work.P, longest) for role, longest in replies],
+        judges,
         Tokenisation((), (), jax.device_get(bench.automaton), work.P),
-        sigmoid=Sigmoid(0.0, 1.0),
         seed=0,
         steps=job.steps,
     )
@@ -123,7 +127,7 @@ def grpo(job: Job, record: Record) -> None:
         policy, tally = with_weights(engine.model, state.params), Tally()
         sampled = engine.sampler(policy, prompts, bench.keys(step), limits=bench.lengths)
         rollout = sampled.rollout._replace(**whole)
-        rewards = engine.scoring([prompts] * 2, engine.scoring.split(rollout), tally)
+        rewards = engine.scoring([prompts] * 2, rollout, engine.scoring.split(rollout), tally)
         state = learning(state, prompts, rollout, rewards.advantages, tally)
         state = state._replace(step=next_step(state.step))
         record.add(rewards=np.ravel(rewards.total).tolist(), sampled=int(sampled.length.sum()))

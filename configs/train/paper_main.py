@@ -9,16 +9,12 @@ _POLICIES = {
     "qwen3_8b": "Qwen/Qwen3-8B",
     "r1_7b": "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B",
 }
-_ALONE = {"ngs_weight": 0.0, "ngs_model": "none"}
-_CUSIR = {  # The paper gives no schedule. Ours moves the weight from manners to culture.
-    "reward_model": "none",
-    "rubrics": ("cultural", "social", "politeness"),
-    "rubric_weights": (0.2, 0.4, 0.4),
-    "rubric_final_weights": (0.6, 0.2, 0.2),
-}
+_ALONE = {"rewards": ("rm",)}
+# The paper gives no schedule. Ours moves the weight from manners to culture.
+_CUSIR = "judge:cultural=0.2..0.6", "judge:social=0.4..0.2", "judge:politeness=0.4..0.2"
 _REWARDS = {
     "base": {"stages": ("eval",), "eval": {"models": ("policy=base",)}},
-    "cusir": {"grpo": _ALONE | _CUSIR},
+    "cusir": {"grpo": {"rewards": _CUSIR}},
     "skywork": {"grpo": _ALONE | {"reward_model": "Skywork/Skywork-Reward-V2-Qwen3-4B"}},
     "crisp": {"grpo": _ALONE},
     "crisp_ngs": {},

@@ -16,6 +16,7 @@ def add_commands(subparsers: Any) -> None:
         "names", nargs="*", metavar="NAME", help="by default, all that have what they need"
     )
     parser.add_argument("--list", action="store_true", help="name the evaluations, and stop")
+    parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and stop")
     parser.set_defaults(handler=_evaluate)
 
     help = "write one HTML page for a run, a sweep or several runs"
@@ -38,11 +39,37 @@ def _evaluate(args: argparse.Namespace) -> None:
     if config is None or not args.workdir:
         raise InputError("Give --config and --workdir, as for training; or --list.")
     config.eval.names = tuple(args.names) or config.eval.names
+    if args.dry_run:
+        _count(config, args.workdir)
+        return
     results = crisp_jax.evaluate(config, args.workdir)
     page = crisp_jax.write_report([args.workdir])
     if is_leader():
         print(summary(args.workdir) if results else "Nothing could be evaluated.")
         print(f"The report is {page}")
+
+
+def _count(config: Any, workdir: str) -> None:
+    from crisp_jax.evals.dry_run import ANSWER_TOKENS
+    from crisp_jax.report.terminal import columns
+    from crisp_jax.workflows.evaluation import count_evaluations
+
+    counts, left_out = count_evaluations(config, workdir)
+    rows = [["evaluation", "model", "calls", "tokens in", "tokens out", "dollars"]]
+    for c in counts:
+        cost = f"{c.cost_usd:.2f}" if c.is_endpoint else "local"
+        rows.append([c.evaluation, c.model, *(f"{n:,}" for n in c[3:6]), cost])
+    paid = [
+        sum(own) for own in zip((0,) * 4, *(c[3:] for c in counts if c.is_endpoint), strict=True)
+    ]
+    rows.append(["all", "endpoints", *(f"{n:,}" for n in paid[:3]), f"{paid[3]:.2f}"])
+    print(columns(rows))
+    print(
+        f"Estimates, for answers of {ANSWER_TOKENS} tokens, with no hidden thinking, re-ask, vote "
+        "or stored reply. Dollars go by llm.input_price and llm.output_price."
+    )
+    for name, reason in left_out.items():
+        print(f"{name} is left out. {reason}")
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import crisp_jax
 from crisp_configs import split_overrides
-from crisp_jax.cli import evaluate, models, plan, sweep, train
+from crisp_jax.cli import chat, evaluate, models, plan, sweep, train
 from data_gen.common.errors import InputError
 from data_gen.common.terminal import escape_unprintable, reader_may_leave
 
@@ -25,7 +25,7 @@ def make_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=strict
     )
-    for module in (train, sweep, plan, evaluate, models):
+    for module in (train, sweep, plan, evaluate, models, chat):
         module.add_commands(subparsers)
     return parser
 

@@ -24,16 +24,29 @@ def add_commands(subparsers: Any) -> None:
     score.set_defaults(handler=_score)
 
     generate = command("generate", "add a response to each row's prompt", rows=True)
-    generate.add_argument("--temperature", type=float, default=1.0, help="0 is greedy")
-    generate.add_argument("--top-k", type=int, default=0, help="the most tokens to choose from")
-    generate.add_argument("--top-p", type=float, default=1.0, help="their total probability")
-    generate.add_argument("--max-tokens", type=int, help="by default as in training, or 512")
-    generate.add_argument("--seed", type=int, default=0)
+    add_sampling(generate)
     generate.set_defaults(handler=_generate)
 
     export = command("export", "write a model as a folder that transformers loads", rows=False)
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    export.set_defaults(handler=lambda a: crisp_jax.export_model(a.model, a.output, dtype=a.dtype))
+    export.add_argument("--adapter", action="store_true", help="only a LoRA run's, for PEFT")
+    export.set_defaults(handler=_export)
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy")
+    parser.add_argument("--top-k", type=int, default=0, help="the most tokens to choose from")
+    parser.add_argument("--top-p", type=float, default=1.0, help="their total probability")
+    parser.add_argument("--max-tokens", type=int, help="by default as in training, or 512")
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def sampling_of(args: argparse.Namespace) -> dict[str, Any]:
+    return {n: getattr(args, n) for n in ("temperature", "top_k", "top_p", "max_tokens", "seed")}
+
+
+def _export(args: argparse.Namespace) -> None:
+    crisp_jax.export_model(args.model, args.output, dtype=args.dtype, adapter=args.adapter)
 
 
 def _score(args: argparse.Namespace) -> None:
@@ -42,6 +55,5 @@ def _score(args: argparse.Namespace) -> None:
 
 
 def _generate(args: argparse.Namespace) -> None:
-    names = "temperature", "top_k", "top_p", "max_tokens", "seed", "columns", "encoding"
-    options = {name: getattr(args, name) for name in names}
+    options = {"columns": args.columns, "encoding": args.encoding, **sampling_of(args)}
     crisp_jax.generate_file(args.model, args.input, args.output, **options)

@@ -3,21 +3,32 @@
 import argparse
 import dataclasses
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
-import crisp_jax
 from crisp_jax.cli.arguments import add_config_command, config_of
 
 if TYPE_CHECKING:
+    from crisp_jax.workflows.planning.budget import Budget
     from crisp_jax.workflows.planning.plan import Plan
 
 _GIB = 1 << 30
 
 
 def add_commands(subparsers: Any) -> None:
-    help = "say whether a config fits a TPU slice, with no TPU at hand"
+    help = "say what TPU slice a run or a sweep needs, and for how long"
     parser = add_config_command(subparsers, "plan", help, workdir=False)
-    parser.add_argument("--topology", required=True, help="such as v5e-64, v5p-128, v6e-16, v4-32")
+    parser.add_argument(
+        "--topology", help="such as v5e-64; by default, each generation's smallest that fits"
+    )
+    parser.add_argument(
+        "--price",
+        type=_price,
+        nargs="+",
+        default=[],
+        metavar="[CHIP=]PRICE",
+        help="of a chip for an hour, such as 1.2, or v5e=1.2 v6e=2.7",
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.add_argument("--estimate", action="store_true", help="skip the compiler: quick, rough")
     parser.add_argument(
@@ -31,14 +42,53 @@ def add_commands(subparsers: Any) -> None:
     parser.set_defaults(handler=_plan, environment={"JAX_PLATFORMS": "cpu"})
 
 
+def _price(text: str) -> tuple[str, float]:
+    if not (match := re.fullmatch(r"(?:(v4|v5e|v5p|v6e)=)?(\d*\.?\d+)", text.lower())):
+        raise argparse.ArgumentTypeError("give a number, or a chip and a number, such as v5e=1.2")
+    return match[1] or "", float(match[2])
+
+
 def _plan(args: argparse.Namespace) -> None:
-    plan = crisp_jax.plan_run(
-        config_of(args),
-        args.topology,
-        estimate=args.estimate,
-        mean_response_length=args.mean_response_length,
+    from crisp_jax.report.terminal import columns
+    from crisp_jax.workflows.planning.budget import Work
+
+    work = Work(config_of(args), mean_response_length=args.mean_response_length)
+    if args.topology:
+        budgets = {"": work.on(args.topology, estimate=args.estimate)}
+    else:
+        budgets = work.smallest_slices()  # type: ignore[assignment]
+    found = {name: own and _with_cost(own, dict(args.price)) for name, own in budgets.items()}
+    if args.json:
+        print(json.dumps(found.get("", found), indent=2))
+        return
+    if largest := budgets.get(""):
+        print(
+            f"The largest run is {largest.trial}.\n" * bool(largest.trial) + describe(largest.plan)
+        )
+        if not largest.plan.fits:
+            return
+    rows = [["slice", "GiB a chip", "hours", "chip-hours", "cost"]]
+    rows += [_row(own) if own else [name, "none fits", "", "", ""] for name, own in found.items()]
+    print(columns(rows))
+    print(
+        "Times are estimates, of training steps alone at the chips' peak: no network, compiling, "
+        "evaluation or refills. Expect more."
     )
-    print(json.dumps(dataclasses.asdict(plan), indent=2) if args.json else describe(plan))
+    if unknown := next((own["not_counted"] for own in found.values() if own), None):
+        print(f"They leave out {', '.join(unknown)}, whose data is not here. Set each one's steps.")
+    if not all(found.values()):
+        print("With --topology, a slice is tried in other layouts too.")
+
+
+def _with_cost(budget: "Budget", prices: dict[str, float]) -> dict[str, Any]:
+    values = dataclasses.asdict(budget)
+    price = prices.get(budget.plan.topology.partition("-")[0], prices.get(""))
+    return values.pop("plan") | values | {"cost": price and price * budget.chip_hours}
+
+
+def _row(own: dict[str, Any]) -> list[str]:
+    numbers = own["bytes_per_chip"] / _GIB, own["hours"], own["chip_hours"], own["cost"]
+    return [own["topology"], *("-" if number is None else f"{number:,.2f}" for number in numbers)]
 
 
 def describe(plan: "Plan") -> str:

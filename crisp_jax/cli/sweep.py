@@ -18,6 +18,13 @@ def add_commands(subparsers: Any) -> None:
         metavar="I/N",
         help="run every N-th trial from the I-th on, counted from 0, as other slices run the rest",
     )
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=60,
+        metavar="MINUTES",
+        help="stop if the part that trains the shared models is silent for this long",
+    )
     parser.set_defaults(handler=_sweep)
 
 
@@ -33,7 +40,9 @@ def _sweep(args: argparse.Namespace) -> None:
     from crisp_jax.workflows.reports import summary
 
     part, parts = args.part
-    results = crisp_jax.run_sweep(config_of(args), args.workdir, part=part, parts=parts)
+    results = crisp_jax.run_sweep(
+        config_of(args), args.workdir, part=part, parts=parts, wait=args.wait
+    )
     if is_leader():
         print(summary(args.workdir))
     if collapsed := [name for name, figures in results.items() if COLLAPSED in figures]:

@@ -48,7 +48,7 @@ class MeshConfig(Block, frozen=True):
 
     data: Free[int] = 1  # Copies of the weights in a slice. Further slices multiply it.
     fsdp: Free[int] = -1  # Splits weights, optimiser state and batches. -1 is the other devices.
-    tensor: Free[int] = 1  # Splits each layer's heads and MLP, and the vocabulary.
+    tensor: Free[int] = 1  # Splits each layer's heads and MLP or experts, and the vocabulary.
     sampling_tensor: Free[int] = 0  # The tensor degree while decoding; 0 keeps mesh.tensor.
 
 
@@ -65,6 +65,9 @@ class RuntimeConfig(Block, frozen=True):
 class LoggingConfig(Block, frozen=True):
     every: Free[Count] = 1  # Steps between rows of metrics.
     samples: Free[Count] = 4  # Generations logged at each of GRPO's evaluations.
+    rollouts_every: Later[Free[Count]] = 10  # Steps between GRPO's logs of training rollouts.
+    rollout_groups: Later[Free[Size]] = 4  # The groups in each.
+    wandb_project: Later[Free[str]] = ""  # Metrics go to this W&B project too.
     profile_steps: Free[tuple[int, ...]] = ()  # (first, last) steps to trace with JAX's profiler.
 
     @model_validator(mode="after")

@@ -15,12 +15,12 @@ from crisp_jax.config.block import (
     Share,
     Size,
 )
+from crisp_jax.config.rewards import Term, read_terms
 from data_gen.common.errors import InputError
 
 Decay = Literal["cosine", "linear", "constant"]
 Method = Literal["iqr", "mad", "none"]
 Style = Literal["auto", "think", "headings", "plain", "json"]
-NO_MODEL = "none"
 
 
 class TrainerConfig(Block, frozen=True):
@@ -56,6 +56,7 @@ class SupervisedConfig(TrainerConfig, frozen=True):
 
 class ModelConfig(Block, frozen=True):
     model: str = "Qwen/Qwen3-0.6B"  # The starting weights: a hub name, a folder or "planted".
+    chat_template: Later[str] = ""  # For a base model: "plain", "chatml" or a Jinja file.
     max_prompt_length: Size = 512  # In tokens; a longer prompt loses its start.
     max_response_length: Size = 2048  # In tokens; a longer response loses its end.
     reads_culture: Later[bool] = False  # The culture is named before each prompt.
@@ -126,28 +127,34 @@ class GrpoConfig(TrainerConfig, frozen=True):
     eval_prompts: Free[Count] = 256
     learning_rate: Amount = 1e-6
     schedule: Decay = "constant"
-    reward_model: str = ""  # A folder or hub name, in place of this workdir's; or "none".
+    reward_model: str = ""  # A folder or hub name, in place of this workdir's.
     ngs_model: str = ""  # Likewise for NGS.
     responses: Free[Size] = 65536  # The budget, in sampled responses.
     group_size: int = Field(default=8, ge=2)  # Responses a prompt.
     temperature: Positive = 1.0  # Of sampling, and of every log-probability.
     top_k: Count = 0  # Sample from this many tokens.
     top_p: float = Field(default=1.0, gt=0, le=1)  # Or from the fewest with this much probability.
+    rewards: Later[tuple[str, ...]] = ("rm", "ngs")  # The terms: KIND[:SOURCE][=WEIGHT[..FINAL]].
     ngs_weight: Amount = 0.1  # λ.
     convex_mix: bool = False  # Weigh the cultural reward by 1 - λ.
     invalid_margin: Amount = 0.05  # How far below its group's worst an invalid output is.
     invalid_penalty: Later[Amount] = 0.0  # If above 0, its reward is minus this instead.
-    rubrics: Later[tuple[str, ...]] = ()  # Names or templates, by which llm.roles.reward scores.
-    rubric_weights: Later[tuple[float, ...]] = ()  # Each one's, at the first step.
-    rubric_final_weights: Later[tuple[float, ...]] = ()  # At the last, if they change.
+    overlong_penalty: Later[Amount] = 0.0  # Taken from a reward at the length limit.
+    overlong_share: Later[float] = Field(default=0.2, gt=0, le=1)  # The end over which that grows.
+    mask_cut_off: Later[bool] = False  # A response that the length limit ended has no loss.
+    dynamic_sampling: Later[bool] = False  # Replace groups that have no signal, with new prompts.
+    max_refills: Later[Size] = 4  # The most batches that a step samples for that.
     stop_after: Later[Free[Count]] = 20  # Steps in a row that are invalid, or have no signal.
     stop_invalid_share: Later[Free[Positive]] = 0.95  # Of a step's outputs, for it to count so.
     signal_threshold: Amount = 1e-4  # A group whose rewards differ by no more has no advantage.
-    divide_by_std: bool = True  # Of the group's rewards. Dr. GRPO does not.
+    advantage: Later[Literal["group", "rloo", "batch"]] = "group"  # batch divides by its own std.
+    divide_by_std: bool = True  # Dr. GRPO does not, and rloo never does.
+    objective: Later[Literal["grpo", "gspo", "cispo"]] = "grpo"  # How the ratio is used.
     normalisation: Literal["token", "sequence", "constant"] = "token"  # DAPO, GRPO, Dr. GRPO.
     clip_low: BelowOne = 0.2  # ε below a ratio of 1.
     clip_high: Amount = 0.2  # ε above.
     kl_weight: Amount = 0.01  # β. At 0 no reference model is loaded.
+    entropy_weight: Later[Amount] = 0.0  # Of a bonus for each token's entropy.
     importance_cap: Amount = 0.0  # Caps the weight π_old / π_sampler. Carry-over takes 2 for 0.
     max_staleness: Later[Count] = 0  # Steps for which a group may be carried over, unfinished.
     minibatch_size: Count = 0  # Prompts an optimiser update.
@@ -168,15 +175,22 @@ class GrpoConfig(TrainerConfig, frozen=True):
         return self
 
     @model_validator(mode="after")
-    def _has_a_reward(self) -> Self:
-        for key in ("rubric_weights", "rubric_final_weights")[
-            : 1 + bool(self.rubric_final_weights)
-        ]:
-            if len(getattr(self, key)) != len(self.rubrics):
-                raise InputError(f"Give grpo.{key} one number for each of grpo.rubrics.")
-        if self.reward_model == NO_MODEL and self.ngs_weight:
-            raise InputError("NGS needs a reward model beside it. Set --config.grpo.ngs_weight=0.")
+    def _has_readable_terms(self) -> Self:
+        _ = self.terms
         return self
+
+    @property
+    def budget_steps(self) -> int:
+        return -(-self.responses // (self.batch_size * self.group_size))
+
+    @property
+    def terms(self) -> list[Term]:
+        usual = {"rm": 1 - self.ngs_weight * self.convex_mix, "ngs": self.ngs_weight}
+        terms, penalty = read_terms(self.rewards, usual), self.overlong_penalty
+        return terms + [Term("overlong", "overlong", "", penalty, penalty)] * bool(penalty)
+
+    def terms_of(self, kind: str) -> list[Term]:
+        return [term for term in self.terms if term.kind == kind]
 
 
 BLOCKS: dict[str, type[Block]] = {

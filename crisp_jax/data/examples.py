@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from etils import epath
@@ -38,6 +38,8 @@ class Example:
     rationales: tuple[str, ...] = ()
     labels: tuple[int, ...] = ()  # A score for each response, or 0 and 1 for each rationale.
     pairs: tuple[tuple[int, int, int], ...] = ()  # (better, worse, score gap or 0 if unknown)
+    # Its row as the file has it. Only the examples that a reward function gets are given this.
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -124,6 +126,19 @@ class Dataset:
             examples = self._split("prompts", list(map(_asked, rows)))
         unique = _grouped(examples, lambda example: example.cluster)
         return [dataclasses.replace(same[0], responses=(), pairs=()) for same in unique]
+
+    def with_columns(self, prompts: Sequence[Example]) -> list[Example]:
+        """Each of `prompts()`, with the first row that asks it."""
+        kinds: Any = records.Scenario, records.PreferencePair, records.Demonstration
+        kind: type[Any] = next(filter(self.has, kinds), Question)
+        rows: dict[tuple[str, ...], dict[str, Any]] = {}
+        for record, row in records.with_rows(self.path, kind, self.reading):
+            asked = record.messages if kind is records.PreferencePair else record.prompt
+            culture = getattr(record, "culture", None) or ""
+            rows.setdefault((str(as_prompt(asked)), culture, getattr(record, "norm", "")), row)
+        return [
+            dataclasses.replace(e, columns=rows[str(e.prompt), e.culture, e.norm]) for e in prompts
+        ]
 
     def demonstrations(self, *, min_score: int, grounded_only: bool) -> list[Example]:
         """Replies to imitate: demonstration records, else the good responses of the other data."""

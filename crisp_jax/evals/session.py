@@ -74,8 +74,6 @@ class Session(Workbench):
 
     def own_scorer(self, stage: str) -> str:
         """The name of the "rm" or "ngs" that GRPO takes in this workdir."""
-        if self.run.does_without(stage):
-            raise NothingToTest(f"This run has no {stage}.")
         if name := self.run.stand_in(stage):
             return f"{stage}={name}"
         if self.run.trained(stage):

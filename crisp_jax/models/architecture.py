@@ -1,6 +1,17 @@
 """The shape of a decoder. Each file in `families` reads one from a transformers config."""
 
 import dataclasses
+from typing import NamedTuple
+
+
+class Sight(NamedTuple):
+    """How a layer attends. 0 turns either off."""
+
+    window: int = 0  # A token sees this many of the latest, itself among them.
+    cap: float = 0.0  # A score s becomes cap × tanh(s / cap).
+
+
+WHOLE_SIGHT = Sight()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -9,6 +20,7 @@ class LayerKind:
 
     rope_frequencies: tuple[float, ...] = dataclasses.field(repr=False)  # Zeros turn nothing.
     rope_scale: float = 1.0
+    sight: Sight = WHOLE_SIGHT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +40,15 @@ class Architecture:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    activation: str = "silu"
+    norm_offset: float = 0.0  # Added to each norm's weight.
+    output_norms: bool = False  # After attention and the MLP, as well as before them.
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # Beside 1 / √head_size.
+    logit_cap: float = 0.0  # As `Sight.cap`.
+    experts: int = 0  # Above 0, the MLP is a mixture of this many, each of `mlp_width`.
+    chosen_experts: int = 1  # For each token.
+    rescales_experts: bool = False  # So that the chosen ones' shares add up to 1.
 
     @property
     def layers(self) -> int:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.architecture import WHOLE_SIGHT, Architecture, Sight
 from crisp_jax.models.kernels.splash import splash_attention
 from crisp_jax.models.kernels.tiled import tiled_attention
 from crisp_jax.models.pack import PADDING, Pack
@@ -18,17 +19,32 @@ from crisp_jax.parallel.runtime import Runtime
 _TILES = {"plain": (32, 64), "fused": (1024, 1024)}
 
 
-def packed_attention(pack: Pack, runtime: Runtime) -> Callable[[Array, Array, Array], Array]:
+def packed_attention(
+    pack: Pack, runtime: Runtime, sight: Sight = WHOLE_SIGHT
+) -> Callable[[Array, Array, Array], Array]:
     """The function from [N, T, heads, K] queries, keys and values to what each query attends to."""
-    description = pack.spans, pack.group, (pack.group != PADDING) & ~pack.in_response
+    in_prompt, (window, cap) = (pack.group != PADDING) & ~pack.in_response, sight
+    description = pack.spans, pack.group, in_prompt, pack.position
 
     def one_row(*inputs: Array) -> Array:
-        q, k, v, (spans, group, in_prompt) = jax.tree.map(lambda x: x[0], inputs)
-        if runtime.attention == "splash":
-            interpret = runtime.platform != "tpu"
-            return splash_attention(q, k, v, spans, group, in_prompt, interpret=interpret)[None]
-        tile, width = _TILES[runtime.attention if runtime.platform == "cpu" else "fused"]
-        return tiled_attention(q, k, v, spans, tile=tile, width=width)[None]
+        *qkv, (spans, group, in_prompt, position) = jax.tree.map(lambda x: x[0], inputs)
+
+        def tiled(q: Array, k: Array, v: Array) -> Array:
+            tile, width = _TILES["plain" if is_small else "fused"]
+            seen = spans.latest(window) if window else spans
+            return tiled_attention(q, k, v, seen, tile=tile, width=width, cap=cap)[None]
+
+        def splash(q: Array, k: Array, v: Array) -> Array:
+            how: Any = {"interpret": runtime.platform != "tpu", "cap": cap}
+            return splash_attention(q, k, v, spans, group, in_prompt, **how)[None]
+
+        is_small = runtime.platform == "cpu" and runtime.attention != "fused"
+        if runtime.attention != "splash":
+            return tiled(*qkv)
+        if not 0 < window < len(group):
+            return splash(*qkv)
+        # The splash kernel's one integer for each query has no room for a window into the prompt.
+        return jax.lax.cond(position.max() < window, splash, tiled, *qkv)
 
     def attend(q: Array, k: Array, v: Array) -> Array:
         heads, rows = runtime.spec(q, "batch", None, "heads"), runtime.spec(q, "batch")

@@ -33,8 +33,9 @@ class Chat:
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
             raise InputError(
-                f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, "
-                "or put a chat_template.jinja in its folder."
+                f"{tokenizer.name_or_path} has no chat template. To train it, give one as in "
+                "--config.policy.chat_template=plain. Otherwise put a chat_template.jinja in its "
+                "folder."
             )
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder

@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.architecture import Architecture, Sight
 from crisp_jax.models.kernels.softmax import ATTENTION_OUTPUT
-from crisp_jax.models.layers import Block, Linear, RMSNorm, Rotary, WeightSpec
+from crisp_jax.models.layers import Block, RMSNorm, Rotary
+from crisp_jax.models.linear import Linear, WeightSpec
 from crisp_jax.parallel.runtime import Runtime
 
 M = TypeVar("M", bound=nnx.Module)
 Weights = dict[str, Array]
-Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
+Attend = Callable[[Sight, Array, Array, Array], tuple[Array, Any]]
 Layer = Callable[[int, Array, Block], tuple[Array, Any]]  # By its number.
 _policies = jax.checkpoint_policies
 # What a layer keeps for its backward pass. Even "none" redoes the arithmetic between products,
@@ -80,7 +81,7 @@ class Decoder(nnx.Module):
         ]
         self.depths = tuple(spec.stack[0] for spec in stacks if spec.stack[0])
         self.stacks = nnx.List([Block(spec, arch) for spec in stacks if spec.stack[0]])
-        self.norm = RMSNorm(WeightSpec(direct, dtype), arch.width, arch.norm_eps)
+        self.norm = RMSNorm(WeightSpec(direct, dtype), arch.width, arch)
         self.lm_head = None if labels or arch.tied else Linear(whole, width, vocab)
         head = WeightSpec(tuning is not None, "float32")
         self.score = Linear(head, (None, arch.width), (None, labels)) if labels else None
@@ -91,7 +92,8 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: Int[Array, "B T"], runtime: Runtime) -> Float[Array, "B T D"]:
         table = runtime.constrain(self.embed_tokens.weight[...], "vocab")
-        return runtime.constrain(table[tokens].astype(runtime.dtype), "batch", None, "width")
+        x, scale = table[tokens].astype(runtime.dtype), self.arch.embedding_scale
+        return runtime.constrain(x if scale == 1 else x * scale, "batch", None, "width")
 
     def __call__(
         self,
@@ -107,8 +109,8 @@ class Decoder(nnx.Module):
         rotaries = {kind: Rotary.at(positions, kind) for kind in dict.fromkeys(self.arch.kinds)}
 
         def layer(number: int, x: Array, block: Block) -> tuple[Array, Any]:
-            own = attend if callable(attend) else attend[number]
-            return block(x, rotaries[self.arch.kinds[number]], own, runtime)
+            own, kind = attend if callable(attend) else attend[number], self.arch.kinds[number]
+            return block(x, rotaries[kind], functools.partial(own, kind.sight), runtime)
 
         x = self.embed(tokens, runtime)
         x, kept = self._scan(layer, x, runtime) if self.depths else _in_turn(layer, x, self.stacks)

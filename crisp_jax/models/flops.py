@@ -1,6 +1,7 @@
 """Counts the multiplications and additions that a pass over groups needs.
 
-Masked attention scores and recomputation are not counted: this is the useful work.
+Masked attention scores and recomputation are not counted: this is the useful work. A sliding
+window is taken to hold the whole sequence.
 """
 
 from collections.abc import Iterable
@@ -11,8 +12,9 @@ from crisp_jax.models.decoder import Decoder
 
 
 def layer_weights(arch: Architecture) -> int:
-    """The entries of one block's matrices."""
-    return arch.width * (2 * (arch.heads + arch.kv_heads) * arch.head_size + 3 * arch.mlp_width)
+    """The entries of one block's matrices that a token meets."""
+    mlp = 3 * arch.mlp_width * arch.chosen_experts + arch.experts
+    return arch.width * (2 * (arch.heads + arch.kv_heads) * arch.head_size + mlp)
 
 
 def pass_flops(model: Decoder, groups: Iterable[EncodedGroup], *, backward: bool = False) -> float:

@@ -6,16 +6,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from crisp_jax.models.architecture import Sight
 from crisp_jax.models.attention import packed_attention
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.logits import Allowed, chunked_log_probs
+from crisp_jax.models.logits import Allowed, Scaling, chunked_log_probs
 from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.runtime import Runtime
 
 
 def hidden_states(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T D"]:
-    attend = packed_attention(pack, runtime)
-    return model(pack.ids, pack.position, lambda *qkv: (attend(*qkv), None), runtime)[0]
+    def attend(sight: Sight, *qkv: Array) -> tuple[Array, None]:
+        return packed_attention(pack, runtime, sight)(*qkv), None
+
+    return model(pack.ids, pack.position, attend, runtime)[0]
 
 
 def classify(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T labels"]:
@@ -36,7 +39,7 @@ def token_log_probs(
 ) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
     """Each response token's log-probability, and the entropy at its place; zero elsewhere.
 
-    The entropy is for logging, and has no gradient. Both are over the `allowed` tokens, if given.
+    Both are over the `allowed` tokens, if given.
     """
     hidden = hidden_states(model, pack, runtime)
     # Response tokens move to the front of their row, and logits are made for those alone.
@@ -45,8 +48,9 @@ def token_log_probs(
     sources, targets = to_front(pack.previous), to_front(pack.ids)
     hidden = jnp.take_along_axis(hidden, sources[..., None], axis=1, mode="promise_in_bounds")
     count, allowed = pack.in_response.sum(1).max(), allowed and allowed.at(to_front)
+    scaling = Scaling(temperature, model.arch.logit_cap)
     results = chunked_log_probs(
-        hidden, targets, count, model.unembedding, temperature, runtime, allowed
+        hidden, targets, count, model.unembedding, scaling, runtime, allowed
     )
     back = jnp.cumsum(pack.in_response, axis=1) - 1
     log_probs, entropy = (

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt8
 
+from crisp_jax.models.kernels.softmax import cap_slope, capped
 from crisp_jax.models.products import project
 from crisp_jax.parallel.runtime import Runtime
 
@@ -30,11 +31,19 @@ class Allowed(NamedTuple):
         return jnp.where(self.needs[self.state] < room[..., None], logits, _BARRED)
 
 
+class Scaling(NamedTuple):
+    temperature: float
+    cap: float
+
+
 def to_logits(
-    hidden: Float[Array, "N T D"], unembedding: Float[Array, "V D"], runtime: Runtime
+    hidden: Float[Array, "N T D"],
+    unembedding: Float[Array, "V D"],
+    runtime: Runtime,
+    cap: float = 0.0,
 ) -> Float[Array, "N T V"]:
     logits = project(hidden, unembedding, runtime, dtype="float32")
-    return runtime.constrain(logits, "batch", None, "vocab")
+    return runtime.constrain(capped(logits, cap), "batch", None, "vocab")
 
 
 def chunked_log_probs(
@@ -42,11 +51,11 @@ def chunked_log_probs(
     targets: Int[Array, "N T"],
     count: Int[Array, ""],
     unembedding: Float[Array, "V D"],
-    temperature: float,
+    scaling: Scaling,
     runtime: Runtime,
     allowed: Allowed | None = None,
 ) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
-    """The log-probabilities of a row's first `count` targets, and entropies with no gradient.
+    """The log-probabilities of a row's first `count` targets, and the entropies at their places.
 
     Logits are made for `runtime.logit_chunk` tokens at a time, and again in the backward pass.
     """
@@ -57,7 +66,7 @@ def chunked_log_probs(
     allowed = allowed and allowed.at(lambda x: jnp.pad(x, room))
     unembedding = runtime.constrain(unembedding.astype(hidden.dtype), "vocab")
     log_probs, entropy = _log_probs(
-        hidden, unembedding, targets, count, allowed, temperature, sizes, runtime
+        hidden, unembedding, targets, count, allowed, scaling, sizes, runtime
     )
     return log_probs[:, :T], entropy[:, :T]
 
@@ -101,26 +110,28 @@ def _log_probs(
     targets: Array,
     count: Array,
     allowed: Allowed | None,
-    temperature: float,
+    scaling: Scaling,
     sizes: tuple[int, ...],
     runtime: Runtime,
 ) -> tuple[Array, Array]:
     """Has its own gradient, because JAX can't differentiate a loop whose length is data."""
-    return _forward(hidden, unembedding, targets, count, allowed, temperature, sizes, runtime)[0]
+    return _results(hidden, unembedding, targets, count, allowed, scaling, sizes, runtime)[:2]
 
 
-def _forward(
+def _results(
     hidden: Array,
     unembedding: Array,
     targets: Array,
     count: Array,
     allowed: Allowed | None,
-    temperature: float,
+    scaling: Scaling,
     sizes: tuple[int, ...],
     runtime: Runtime,
-) -> tuple[tuple[Array, Array], tuple]:
+) -> tuple[Array, Array, Array]:
+    """Also each softmax's normaliser."""
+
     def visit(results: tuple, take: Callable, put: Callable) -> tuple:
-        logits = to_logits(take(hidden), unembedding, runtime) / temperature
+        logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
         logits = allowed.at(take).mask(logits) if allowed else logits
         top = logits.max(-1)
         shifted = logits - top[..., None]
@@ -137,20 +148,35 @@ def _forward(
         return tuple(map(put, results, parts))
 
     zeros = runtime.constrain(jnp.zeros(targets.shape), "batch")
-    log_probs, entropy, normaliser = _over_chunks(visit, (zeros,) * 3, count, sizes)
-    return (log_probs, entropy), (hidden, unembedding, targets, count, allowed, normaliser)
+    return _over_chunks(visit, (zeros,) * 3, count, sizes)
+
+
+def _forward(*inputs: Any) -> tuple[tuple[Array, Array], tuple]:
+    arrays = jax.custom_derivatives.custom_vjp_primal_tree_values(inputs[:5])
+    log_probs, entropy, normaliser = _results(*arrays, *inputs[5:])
+    return (log_probs, entropy), (*arrays, normaliser, entropy)
 
 
 def _backward(
-    temperature: float, sizes: tuple[int, ...], runtime: Runtime, saved: tuple, grads: tuple
+    scaling: Scaling, sizes: tuple[int, ...], runtime: Runtime, saved: tuple, grads: tuple
 ) -> tuple[Array, Array, None, None, None]:
-    hidden, unembedding, targets, count, allowed, normaliser = saved
+    hidden, unembedding, targets, count, allowed, normaliser, entropy = saved
+    d_log_probs, d_entropy = (
+        None if isinstance(grad, jax.custom_derivatives.SymbolicZero) else grad for grad in grads
+    )
 
     def visit(sums: tuple[Array, Array], take: Callable, put: Callable) -> tuple[Array, Array]:
-        logits = to_logits(take(hidden), unembedding, runtime) / temperature
+        logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
         logits = allowed.at(take).mask(logits) if allowed else logits
-        d_logits = _one_hot(take(targets), logits) - jnp.exp(logits - take(normaliser)[..., None])
-        d_logits = (d_logits * take(grads[0])[..., None] / temperature).astype(hidden.dtype)
+        log_p = logits - take(normaliser)[..., None]
+        p, d_logits = jnp.exp(log_p), jnp.zeros(())
+        if d_log_probs is not None:
+            d_logits = (_one_hot(take(targets), logits) - p) * take(d_log_probs)[..., None]
+        if d_entropy is not None:  # Only a loss with an entropy bonus pays for this.
+            d_logits -= p * (log_p + take(entropy)[..., None]) * take(d_entropy)[..., None]
+        if scaling.cap:
+            d_logits *= cap_slope(logits * scaling.temperature, scaling.cap)
+        d_logits = (d_logits / scaling.temperature).astype(hidden.dtype)
         turned = jax.lax.optimization_barrier(take(hidden).mT)  # A CPU copies the side it turns.
         d_table = sums[1] + jnp.matmul(turned, d_logits, preferred_element_type=jnp.float32)
         return put(sums[0], d_logits @ unembedding), by_row(d_table)
@@ -168,4 +194,4 @@ def _one_hot(targets: Array, logits: Array) -> Array:
     return jnp.arange(logits.shape[-1]) == targets[..., None]
 
 
-_log_probs.defvjp(_forward, _backward)
+_log_probs.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -20,15 +20,19 @@ def pass_bytes(model: Decoder, tokens: int, runtime: Runtime, *, backward: bool 
     arch, tensor, size = model.arch, runtime.mesh.shape["tensor"], jnp.dtype(runtime.dtype).itemsize
     queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
     layer = ((3 * arch.mlp_width + 4 * (queries + keys)) / tensor + 4 * arch.width) * size
+    gathered = 0.0
+    if arch.experts:  # A device has room for every choice of its tokens, and gathers its experts.
+        layer += arch.chosen_experts * 3 * (arch.mlp_width + arch.width) * size
+        gathered = 3 * arch.experts * arch.mlp_width * arch.width * size * (1 + backward) / tensor
     logits = 3 * runtime.logit_chunk * 4 if model.score is None else 0
     vocabulary = (logits + arch.width * (8 if backward else size)) * arch.vocab_size / tensor
     if not backward:
-        return tokens * 2 * layer + vocabulary
+        return tokens * 2 * layer + vocabulary + gathered
     kept = {"full": arch.width * size / tensor, "cheap": layer / 2, "none": layer * 0.6}
     per_token = model.trained_layers * kept[runtime.remat] + 2 * layer
     if runtime.attention == "splash":  # Queries' gradients, apart for each block of the keys.
         per_token += 2 * tokens / 512 * queries / tensor * size
-    return tokens * per_token + vocabulary + gradient_bytes(model) / 4
+    return tokens * per_token + vocabulary + gathered + gradient_bytes(model) / 4
 
 
 def gradient_bytes(model: Decoder) -> int:

@@ -24,6 +24,13 @@ class Spans(NamedTuple):
     prompt_start: Int[Array, "*N T"]
     prompt_end: Int[Array, "*N T"]
 
+    def latest(self, window: int) -> "Spans":
+        """Of those, only the last `window` tokens."""
+        first = jnp.arange(self.start.shape[-1]) + 1 - window
+        in_prompt = jnp.maximum(self.start - first, 0)
+        prompt_start = jnp.maximum(self.prompt_start, self.prompt_end - in_prompt)
+        return Spans(jnp.maximum(self.start, first), prompt_start, self.prompt_end)
+
 
 class Pack(NamedTuple):
     """N rows of T tokens, one row for each shard of the batch. A group is in a row only once."""

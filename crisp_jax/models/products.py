@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from crisp_jax.parallel.runtime import Runtime
 
@@ -23,6 +23,14 @@ def project(
         return _cpu_product(x, weight)
     # The right-hand side is repacked for each product. In decoding, that must not be the weight.
     return jnp.moveaxis(_keep(jnp.inner(weight, x)), 0, -1)
+
+
+def grouped_project(
+    x: Float[Array, "N I"], weights: Float[Array, "E O I"], sizes: Int[Array, " E"]
+) -> Float[Array, "N O"]:
+    """x Wᵀ, with the first weight for the first `sizes[0]` rows, and so on."""
+    how = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), (0,), (0,))
+    return jax.lax.ragged_dot_general(x, weights, sizes, how)
 
 
 def _product(x: Array, weight: Array, dtype: str = "") -> Array:

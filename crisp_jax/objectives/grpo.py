@@ -1,6 +1,7 @@
-"""The GRPO loss (Shao et al., 2024), with the normalisations of DAPO and Dr. GRPO."""
+"""The GRPO loss (Shao et al., 2024), GSPO, CISPO, and three ways to normalise them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,9 +10,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from crisp_jax.objectives.mean import Mean
 
+Totals = Callable[[Array], Array]  # Gives each token the sum over its response.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossOptions:
+    objective: str = "grpo"
     clip_low: float = 0.2
     clip_high: float = 0.2
     normalisation: str = "token"
@@ -35,10 +39,36 @@ def kl_estimate(log_probs: Float[Array, "..."], reference: Float[Array, "..."]) 
     return jnp.expm1(reference - log_probs) - (reference - log_probs)
 
 
+def clipped_gain(log_ratio: Array, advantages: Array, options: LossOptions) -> tuple[Array, Array]:
+    """min(ρ A, clip(ρ, 1 - ε_low, 1 + ε_high) A), and where the clip binds."""
+    plain = jnp.exp(log_ratio) * advantages
+    clipped = jnp.clip(jnp.exp(log_ratio), 1 - options.clip_low, 1 + options.clip_high) * advantages
+    return jnp.where(clipped < plain, clipped, plain), clipped < plain
+
+
+def sequence_log_ratio(log_ratio: Array, mask: Array, totals: Totals) -> Array:
+    """GSPO's (Zheng et al., 2025): each token takes the mean over its response."""
+    return totals(log_ratio) / jnp.maximum(totals(mask.astype(log_ratio.dtype)), 1)
+
+
+def cispo_gain(
+    log_probs: Array, log_ratio: Array, advantages: Array, options: LossOptions
+) -> tuple[Array, Array]:
+    """sg(min(ρ, 1 + ε_high)) A log π (MiniMax, 2025). A clipped token keeps its gradient."""
+    ratio, most = jax.lax.stop_gradient(jnp.exp(log_ratio)), 1 + options.clip_high
+    return jnp.minimum(ratio, most) * advantages * log_probs, ratio > most
+
+
 def grpo_loss(
-    log_probs: Float[Array, "*tokens"], targets: Targets, kl_weight: ArrayLike, options: LossOptions
+    log_probs: Float[Array, "*tokens"],
+    targets: Targets,
+    kl_weight: ArrayLike,
+    options: LossOptions,
+    *,
+    totals: Totals = lambda x: x.sum(-1, keepdims=True),
+    bonus: ArrayLike = 0.0,
 ) -> dict[str, Mean]:
-    """loss = -mean[min(ρ A, clip(ρ, 1 - ε_low, 1 + ε_high) A) - β KL], with ρ = π / π_old."""
+    """loss = -mean[gain + bonus - β KL], with the objective's gain from A and ρ = π / π_old."""
     mask, advantages, counts = targets.mask, targets.advantages, targets.mask * targets.copies
 
     def chosen(x: Array) -> Array:
@@ -46,15 +76,19 @@ def grpo_loss(
 
     log_probs = chosen(log_probs)
     old = jax.lax.stop_gradient(log_probs) if targets.old is None else chosen(targets.old)
-    ratio = jnp.exp(log_probs - old)
-    plain = ratio * advantages
-    clipped = jnp.clip(ratio, 1 - options.clip_low, 1 + options.clip_high) * advantages
-    losses = -jnp.where(clipped < plain, clipped, plain)
+    log_ratio = log_probs - old
+    if options.objective == "gspo":
+        log_ratio = sequence_log_ratio(log_ratio, mask, totals)
+    if options.objective == "cispo":
+        gains, is_clipped = cispo_gain(log_probs, log_ratio, advantages, options)
+    else:
+        gains, is_clipped = clipped_gain(log_ratio, advantages, options)
     gap = old - chosen(targets.sampler)
     if options.importance_cap:
-        losses *= jnp.minimum(jnp.exp(gap), options.importance_cap)
+        gains *= jnp.minimum(jnp.exp(gap), options.importance_cap)
+    losses = -(gains + bonus)
     means = {
-        "clip_share": Mean.of(clipped < plain, counts),
+        "clip_share": Mean.of(is_clipped, counts),
         "sampler_gap": Mean.of(abs(gap), counts),
     }
     if targets.reference is not None:

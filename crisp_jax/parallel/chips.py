@@ -52,6 +52,16 @@ def nominal_memory(device: Any) -> int:
     )
 
 
+def slice_names(generation: str) -> list[str]:
+    """From the smallest up."""
+    return [f"{generation}-{size}" for size in _grids(generation)]
+
+
+def _grids(generation: str) -> dict[int, str]:
+    cores = CHIPS[generation].cores
+    return {math.prod(map(int, grid.split("x"))) * cores: grid for grid in _GRIDS[cores]}
+
+
 class Topology(NamedTuple):
     """One slice, such as v5e-64."""
 
@@ -67,10 +77,9 @@ class Topology(NamedTuple):
             raise InputError(
                 f"--topology is {name}. Give one of {', '.join(CHIPS)} and a size, such as v5e-64."
             )
-        chip = CHIPS[family]
-        grids = {math.prod(map(int, g.split("x"))) * chip.cores: g for g in _GRIDS[chip.cores]}
+        chip, grids = CHIPS[family], _grids(family)
         if not size.isdecimal() or int(size) not in grids:
-            known = ", ".join(f"{family}-{n}" for n in grids)
+            known = ", ".join(slice_names(family))
             raise InputError(f"--topology is {name}. The slices of that chip are: {known}.")
         return cls(
             f"{family}-{size}", chip, int(size) // chip.cores, f"{family}:{grids[int(size)]}"

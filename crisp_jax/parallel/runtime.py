@@ -26,6 +26,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "width": ("tensor",),  # The model's width, in an activation.
     "heads": ("tensor",),
     "mlp": ("tensor",),
+    "expert": ("tensor",),
     "vocab": ("tensor",),
 }
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import textwrap
 import warnings
 from typing import Any, cast
 
@@ -81,13 +82,17 @@ def _numbers(series: Series) -> np.ndarray:
 
 
 def _draw_chart(chart: Chart, width: float) -> Figure:
-    labels = [_short(series.label) for series in chart.series] if len(chart.series) > 1 else []
-    columns = max(1, int(width / (0.6 + _LETTER * max(map(len, labels), default=0))))
-    axes = _frame(chart, width, legend_rows=-(-len(labels) // columns))
-    colours, dashes = itertools.cycle(_COLOURS), itertools.cycle(("--", ":", "-."))
+    room = int((width - 0.6) / _LETTER)
+    labels = [textwrap.wrap(series.label, room, max_lines=4) or [""] for series in chart.series]
+    labels = labels if len(labels) > 1 else []
+    longest = max((len(line) for lines in labels for line in lines), default=0)
+    columns = max(1, int(width / (0.6 + _LETTER * longest)))
+    axes = _frame(chart, width, -(-len(labels) // columns) * max(map(len, labels), default=0))
+    styles = itertools.cycle(itertools.product(("-", "--", ":", "-."), _COLOURS))
+    dashes = itertools.cycle(("--", ":", "-."))
     rows, handles = _rows(chart), []
     for i, series in enumerate(chart.series):
-        colour = _GREY if series.reference else next(colours)
+        line, colour = ("-", _GREY) if series.reference else next(styles)
         y, low, high = _numbers(series)
         if chart.kind == "dots":
             offset = (i - (len(chart.series) - 1) / 2) * min(0.22, 0.7 / len(chart.series))
@@ -108,7 +113,9 @@ def _draw_chart(chart: Chart, width: float) -> Figure:
             if np.isfinite(low).any():
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
             marker = "o" if len(x) <= 20 else ""
-            handles += axes.plot(x, y, color=colour, linewidth=1.7, marker=marker, markersize=4)
+            handles += axes.plot(
+                x, y, line, color=colour, linewidth=1.7, marker=marker, markersize=4
+            )
 
     if chart.kind == "dots":
         axes.set_yticks(range(len(rows)), [_short(row) for row in rows])
@@ -123,7 +130,8 @@ def _draw_chart(chart: Chart, width: float) -> Figure:
         rule(mark, color=_GREY, linewidth=1, linestyle="--", zorder=1)
     figure = cast(Figure, axes.figure)
     if labels:
-        figure.legend(handles, labels, loc="upper center", ncols=columns, borderaxespad=0)
+        texts = ["\n".join(lines) for lines in labels]
+        figure.legend(handles, texts, loc="upper center", ncols=columns, borderaxespad=0)
     return figure
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crisp_jax.evals.results import STEP, Cell, Chart, Figure, Result, Series, Table
-from crisp_jax.report.runs import StoredRun
+from crisp_jax.report.runs import StoredRun, by_setting
 from crisp_jax.statistics.estimates import Estimate, mean
 
 # The trainers' main figures: each one's label, and what it is shown against.
@@ -57,7 +57,8 @@ def side_by_side(runs: Sequence[StoredRun]) -> Result:
     rows: list[list[Cell]] = [
         [run.name, *(_estimate(run.figures.get(key)) for key in labels)] for run in runs
     ]
-    result.blocks.append(Table(title="Main figures", columns=["Run", *labels.values()], rows=rows))
+    columns, has_seeds = ["Run", *labels.values()], len(by_setting(runs)) < len(runs)
+    result.blocks.append(Table(title="Main figures", columns=columns, rows=rows, folded=has_seeds))
     _add_differences(result, runs, labels)
     axes = [k for k in varied if k != "seed" and all(_is_number(r.config.get(k)) for r in runs)]
     for axis in axes[:2]:

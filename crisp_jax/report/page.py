@@ -12,11 +12,14 @@ from markupsafe import Markup
 from crisp_jax.evals.results import Figure, Result
 from crisp_jax.report import overview, training
 from crisp_jax.report.charts import draw
+from crisp_jax.report.numbers import format_number
 from crisp_jax.report.published import published_section
 from crisp_jax.report.runs import Contents, StoredRun, read_runs
+from crisp_jax.report.settings import Ablation
 from crisp_jax.statistics.estimates import Estimate
 from crisp_jax.workdir.files import write_text
 from crisp_jax.workdir.results import COLLAPSED, collapse_message
+from crisp_jax.workdir.sweep import find_index
 from data_gen.records.spreadsheet import write_csv
 
 _MOST_DETAILED = 12  # Runs whose own sections a comparison holds.
@@ -35,11 +38,13 @@ def write_page(folders: list[epath.Path], page: epath.Path, contents: Contents) 
     figures = [_row(run.name, *pair) for run in runs for pair in run.figures.items()]
     figures += [_row("difference", f.key, f) for f in (several.figures if several else [])]
     samples = [{"run": run.name} | row for run in runs for row in run.samples]
-    curves, published = (
-        training.curves(runs, contents.trainers),
-        published_section(folders[0], runs),
-    )
-    write_text(page, _render(title, runs, published, several, curves, waiting))
+    curves = training.curves(runs, contents.trainers)
+    ablation = Ablation.of(find_index(folders[0]), runs) if len(folders) == 1 else None
+    first = [published_section(folders[0], runs), ablation.section() if ablation else None]
+    write_text(page, _render(title, runs, first, several, curves, waiting))
+    if ablation:
+        write_csv(page.with_name(f"{page.stem}-settings.csv"), ablation.records())
+        write_text(page.with_name(f"{page.stem}-settings.tex"), ablation.latex())
     write_csv(page.with_suffix(".csv"), figures)
     if samples:
         write_csv(page.with_name(f"{page.stem}-samples.csv"), samples)
@@ -57,7 +62,7 @@ def _sections(run: StoredRun) -> list[Result]:
 def _render(
     title: str,
     runs: list[StoredRun],
-    published: Result | None,
+    first: list[Result | None],
     several: Result | None,
     curves: Result | None,
     waiting: list[str],
@@ -77,6 +82,12 @@ def _render(
     environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
     run = runs[0]
     sections = [several] if several else _sections(run)
+    last = [curves, None if several else training.rollouts(run)]
+    detailed = {
+        each.name: [*_sections(each), *filter(None, [training.rollouts(each, last_only=True)])]
+        for each in runs[:_MOST_DETAILED]
+        if several
+    }
     warnings = collections.Counter(w for section in sections for w in section.warnings)
     facts = {
         label: run.config[key]
@@ -93,25 +104,10 @@ def _render(
             if (figure := each.figures.get(COLLAPSED))
         ],
         cards=[] if several else overview.cards(run),
-        sections=list(filter(None, [published, *sections, curves])),
-        runs={each.name: _sections(each) for each in runs[:_MOST_DETAILED]} if several else {},
+        sections=list(filter(None, [*first, *sections, *last])),
+        runs=detailed,
         left_out={k: why for k, why in run.left_out.items() if all(k in r.left_out for r in runs)},
         more_runs=max(0, len(runs) - _MOST_DETAILED),
         waiting=waiting,
         shared_warnings=[] if several else [w for w, times in warnings.items() if times > 1],
     )
-
-
-def format_number(number: float | None, like: Estimate | None = None, counts: bool = True) -> str:
-    """A number, with the digits that suit the estimate that it is part of.
-
-    A bare whole number is shown as a count, unless `counts` is off.
-    """
-    if number is None:
-        return "–"
-    bare = like is None or (not like.n and like.low is None)
-    if counts and bare and float(number).is_integer():
-        return f"{int(number):,}".replace("-", "−")
-    size = max(abs(x or 0) for x in ((like.value, like.low, like.high) if like else (number,)))
-    digits = 3 if size <= 1 else 2 if size < 10 else 1
-    return f"{round(number, digits) + 0.0:,.{digits}f}".replace("-", "−")

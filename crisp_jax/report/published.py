@@ -6,12 +6,12 @@ from etils import epath
 
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.report.runs import StoredRun
-from crisp_jax.workdir.sweep import SWEEP_FILE, read_index
+from crisp_jax.workdir.sweep import find_index
 
 
 def published_table(folder: epath.Path, runs: Sequence[StoredRun]) -> Table | None:
     """A row for each trial that the paper has, in its order. A figure still to come is empty."""
-    index = read_index(folder) if (folder / SWEEP_FILE).exists() else None
+    index = find_index(folder)
     if index is None or not index.published:
         return None
     figures, rows = {run.name: run.figures for run in runs}, []

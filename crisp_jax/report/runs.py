@@ -12,11 +12,14 @@ from crisp_jax.statistics.estimates import Estimate
 from crisp_jax.workdir.files import check_version, read_json
 from crisp_jax.workdir.metrics import SAMPLES_FILE, SAMPLES_VERSION, read_metrics
 from crisp_jax.workdir.results import VERSION as RUN_VERSION
+from crisp_jax.workdir.rollouts import read_rollouts
 from crisp_jax.workdir.stage import trained_settings
-from crisp_jax.workdir.sweep import MAX_RUNS, SWEEP_FILE, trial_names
+from crisp_jax.workdir.sweep import MAX_RUNS, find_index
 from data_gen.common.errors import InputError
 from data_gen.common.settings import flatten
 from data_gen.records import read_rows
+
+_ROLLOUT_STEPS = 5
 
 
 class Contents(NamedTuple):
@@ -34,6 +37,7 @@ class StoredRun:
         config: by dotted key.
         figures: by their keys in results.json: first the trainers', then the evaluations'.
         left_out: by evaluation, why it has no result.
+        setting: in a sweep, what it shares with its other seeds; otherwise its name.
     """
 
     name: str
@@ -43,20 +47,31 @@ class StoredRun:
     left_out: dict[str, str]
     metrics: dict[str, list[dict[str, Any]]]
     samples: list[dict[str, Any]]
+    rollouts: list[dict[str, Any]]
+    setting: str
+
+
+def by_setting(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+    groups: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        groups.setdefault(run.setting, []).append(run)
+    return groups
 
 
 def read_runs(
     workdirs: Sequence[epath.Path], contents: Contents
 ) -> tuple[list[StoredRun], list[str]]:
     """The runs in these workdirs and sweeps, and the names of trials that have not started."""
-    folders, waiting = [], []
+    folders, waiting, settings = [], [], {}
     for workdir in workdirs:
-        if (workdir / SWEEP_FILE).exists():
-            for name in trial_names(workdir):
-                if (workdir / name / "config.json").exists():
-                    folders.append(workdir / name)
+        if index := find_index(workdir):
+            for trial in index.trials:
+                if (workdir / trial.name / "config.json").exists():
+                    folders.append(workdir / trial.name)
+                    sweep = f"{workdir.name}: " * (len(workdirs) > 1)
+                    settings[folders[-1]] = sweep + trial.setting
                 else:
-                    waiting.append(name)
+                    waiting.append(trial.name)
         elif (workdir / "config.json").exists():
             folders.append(workdir)
         else:
@@ -69,10 +84,11 @@ def read_runs(
         names = [f"{folder.parent.name}/{folder.name}" for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in folders]
-    return [_read_run(*pair, contents) for pair in zip(names, folders, strict=True)], waiting
+    pairs = zip(names, folders, strict=True)
+    return [_read_run(name, f, settings.get(f, name), contents) for name, f in pairs], waiting
 
 
-def _read_run(name: str, folder: epath.Path, contents: Contents) -> StoredRun:
+def _read_run(name: str, folder: epath.Path, setting: str, contents: Contents) -> StoredRun:
     config = read_json(folder / "config.json", RUN_VERSION).get("config")
     if not isinstance(config, dict):
         raise InputError(f"{folder} is not a workdir, though it may be a model's folder in one.")
@@ -114,4 +130,5 @@ def _read_run(name: str, folder: epath.Path, contents: Contents) -> StoredRun:
     for row in samples:
         check_version(stored, row, SAMPLES_VERSION)
     flat = {key: json.dumps(v) if isinstance(v, list) else v for key, v in flatten(config)}
-    return StoredRun(name, flat, figures, results, left_out, metrics, samples)
+    rollouts = read_rollouts(folder / "policy", _ROLLOUT_STEPS)
+    return StoredRun(name, flat, figures, results, left_out, metrics, samples, rollouts, setting)

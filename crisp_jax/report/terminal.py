@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from crisp_jax.evals.results import Cell, Table
+from crisp_jax.report.numbers import format_number
 from crisp_jax.report.overview import Card, cards
-from crisp_jax.report.page import format_number
 from crisp_jax.report.runs import StoredRun
 from crisp_jax.statistics.estimates import Estimate
 
@@ -48,7 +48,10 @@ def main_figures(runs: Sequence[StoredRun]) -> str:
 
 
 def table(found: Table) -> str:
-    rows = [found.columns, *(list(map(_cell, row)) for row in found.rows)]
+    return columns([found.columns, *(list(map(_cell, row)) for row in found.rows)])
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

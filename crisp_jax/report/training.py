@@ -1,4 +1,4 @@
-"""The report's sections on training: curves, and answers from before and after."""
+"""The report's sections on training: curves, rollouts, and answers from before and after."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,8 @@ from crisp_jax.evals.results import (
     Transcripts,
     Turn,
 )
-from crisp_jax.report.runs import StoredRun
+from crisp_jax.report.runs import StoredRun, by_setting
+from crisp_jax.statistics.estimates import Estimate
 
 _CURVES = {"loss": "loss", "pair_accuracy": "pair accuracy", "macro_f1": "macro-F1"}
 _GRPO_CURVES = {
@@ -28,33 +29,33 @@ _GRPO_CURVES = {
     "length": "output length",
     "invalid_share": "invalid outputs",
     "no_signal_share": "groups with no signal",
+    "refills": "batches sampled to refill",
     "clip_share": "clipped tokens",
 }
 _MOST_POINTS = 150
-_MOST_RUNS = 7  # One for each colour.
 _SAMPLES, _CULTURES = 9, 3
 
 
 def curves(runs: Sequence[StoredRun], titles: Mapping[str, str]) -> Result | None:
-    """One run's train and validation curves, or several runs' curves in the same frames."""
+    """One run's train and validation curves, or each setting's in the same frames."""
     result = Result(
         title="Training", summary="Long curves are smoothed by averaging neighbouring steps."
     )
-    if len(runs) > _MOST_RUNS:
-        result.notes.append(f"The curves are those of the first {_MOST_RUNS} runs.")
+    if len(settings := by_setting(runs)) < len(runs):
+        result.summary += " A line is the mean over seeds, and its band their range."
+    logged = (key for run in runs for row in run.metrics.get("policy", [])[:1] for key in row)
+    terms = [k for k in logged if k.startswith("reward/") and not k.endswith(("/spread", "/score"))]
+    grpo_curves = _GRPO_CURVES | {k: k.replace("/", " ") for k in terms if k not in _GRPO_CURVES}
     for stage, stage_title in titles.items():
-        x_key, names = ("responses", _GRPO_CURVES) if stage == "policy" else ("step", _CURVES)
+        x_key, names = ("responses", grpo_curves) if stage == "policy" else ("step", _CURVES)
         for key, label in names.items():
             series = []
-            for run in runs[:_MOST_RUNS]:
-                found = [
-                    _series(run.metrics.get(stage, []), kind, x_key, key)
-                    for kind in ("train", "validation")
-                ]
-                found = [each for each in found if each.y]
-                if len(runs) > 1:
-                    found = [each.model_copy(update={"label": run.name}) for each in found[:1]]
-                series += found
+            for setting, own in settings.items():
+                found = [_kinds(run.metrics.get(stage, []), x_key, key) for run in own]
+                if len(runs) == 1:
+                    series += found[0]
+                elif seeds := [kinds[0] for kinds in found if kinds]:
+                    series.append(_averaged(setting, seeds))
             if series:
                 only = f" ({series[0].label})" if len(series) == len(runs) == 1 else ""
                 x_label = "Sampled responses" if stage == "policy" else "Step"
@@ -77,6 +78,22 @@ def curves(runs: Sequence[StoredRun], titles: Mapping[str, str]) -> Result | Non
     return result if result.blocks else None
 
 
+def _kinds(rows: list[dict[str, Any]], x_key: str, key: str) -> list[Series]:
+    found = (_series(rows, kind, x_key, key) for kind in ("train", "validation"))
+    return [series for series in found if series.y]
+
+
+def _averaged(label: str, seeds: list[Series]) -> Series:
+    """As far as the shortest goes."""
+    shortest = min(seeds, key=lambda series: float(series.x[-1]))
+    if len(seeds) == 1:
+        return shortest.model_copy(update={"label": label})
+    points = [np.array([series.x, [y.value for y in series.y]], float) for series in seeds]
+    values = np.array([np.interp(np.array(shortest.x, float), *own) for own in points])
+    y = [Estimate(value=at.mean(), low=at.min(), high=at.max(), n=len(at)) for at in values.T]
+    return Series(label=label, x=shortest.x, y=y)
+
+
 def _series(rows: list[dict[str, Any]], kind: str, x_key: str, key: str) -> Series:
     points = np.array([(r.get(x_key), r.get(key)) for r in rows if r["kind"] == kind], float)
     points = points.reshape(-1, 2)
@@ -97,20 +114,42 @@ def samples(run: StoredRun) -> Result | None:
     count = _SAMPLES // min(_CULTURES, max(map(len, by_prompt.values())))
     prompts = list(by_prompt)[:: max(1, len(by_prompt) // count)][:count]
     transcripts = []
-    for prompt, rows in ((p, r) for p in prompts for r in list(by_prompt[p].values())[:_CULTURES]):
-        first = next(iter(rows.values()))
-        turns = [Turn(speaker="Prompt", text=prompt)]
-        turns += [_turn(when, rows[when]) for when in ("before", "after") if when in rows]
-        opening = f"{prompt[:110]}…" if len(prompt) > 110 else prompt
-        title = " · ".join(filter(None, [first.get("culture"), opening]))
-        context = (
-            f"The norm, which the policy never sees: {first['norm']}" if first.get("norm") else ""
-        )
-        transcripts.append(Transcript(title=title, context=context, turns=turns))
+    for rows in (r for p in prompts for r in list(by_prompt[p].values())[:_CULTURES]):
+        turns = [_turn(when.title(), rows[when]) for when in ("before", "after") if when in rows]
+        transcripts.append(_transcript(next(iter(rows.values())), turns))
     return Result(
         title="Before and after",
         summary="Held-out prompts at even intervals, not picked for their answers.",
         blocks=[Transcripts(title="", transcripts=transcripts)],
+    )
+
+
+def rollouts(run: StoredRun, *, last_only: bool = False) -> Result | None:
+    """Groups that were trained on, each from its highest advantage to its lowest."""
+    steps: dict[int, dict[int, list[dict[str, Any]]]] = {}
+    for row in run.rollouts:
+        steps.setdefault(row["step"], {}).setdefault(row["group"], []).append(row)
+    result = Result(
+        title="Training rollouts",
+        summary="Beside each response is its advantage. Terms are shown before their weights.",
+    )
+    for step, groups in list(steps.items())[-1 if last_only else 0 :]:
+        transcripts = []
+        for rows in groups.values():
+            ranked = sorted(rows, key=lambda row: (not row["valid"], -row["advantage"]))
+            turns = [_turn(f"{row['advantage']:+.2f}", row) for row in ranked]
+            transcripts.append(_transcript(rows[0], turns))
+        result.blocks.append(Transcripts(title=f"Step {step}", transcripts=transcripts))
+    return result if steps else None
+
+
+def _transcript(row: dict[str, Any], turns: list[Turn]) -> Transcript:
+    prompt = _text(row["prompt"])
+    opening = f"{prompt[:110]}…" if len(prompt) > 110 else prompt
+    return Transcript(
+        title=" · ".join(filter(None, [row.get("culture"), opening])),
+        context=f"The norm, which the policy never sees: {row['norm']}" if row.get("norm") else "",
+        turns=[Turn(speaker="Prompt", text=prompt), *turns],
     )
 
 
@@ -120,10 +159,11 @@ def _text(prompt: Any) -> str:
     return "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
 
 
-def _turn(when: str, row: dict[str, Any]) -> Turn:
-    notes = [f"{key} {row[key]:.2f}" for key in ("reward", "grounded") if row.get(key) is not None]
+def _turn(speaker: str, row: dict[str, Any]) -> Turn:
+    keys = "reward", *(key for key in row if key.startswith("reward/")), "grounded"
+    notes = [f"{k.removeprefix('reward/')} {row[k]:.2f}" for k in keys if row.get(k) is not None]
     return Turn(
-        speaker=when.title(),
+        speaker=speaker,
         text=row.get("answer") or ("" if row.get("rationale") else row.get("text", "")),
         aside=row.get("rationale") or "",
         note=" · ".join(

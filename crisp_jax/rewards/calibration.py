@@ -31,6 +31,9 @@ class Sigmoid(NamedTuple):
     clip: ArrayLike = math.inf
 
 
+UNCALIBRATED = Sigmoid(0.0, 1.0, enabled=False)
+
+
 def calibrate(scores: Float[Array, "..."], sigmoid: Sigmoid) -> Float[Array, "..."]:
     """r_culture = sigmoid(clip((s - median) / scale)), or the raw score if calibration is off."""
     z = (scores - sigmoid.median) / sigmoid.scale

@@ -1,6 +1,9 @@
-"""A user's own rewards, which are functions of text."""
+"""Rewards that are made from text, on the host."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import pkgutil
+import runpy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,23 +16,58 @@ from data_gen.common.errors import InputError
 RewardFunction = Callable[[Sequence[Example], Sequence[Output]], Sequence[float]]
 
 
-class JudgedReward(Protocol):
-    """Named [B, G] terms from a judge outside the graph. `progress` runs from 0 to 1."""
+class TextReward(Protocol):
+    """Gives [B, G] terms by name, for B examples and the G outputs of each."""
 
     def __call__(
-        self, examples: Sequence[Example], outputs: Sequence[Sequence[Output]], progress: float
+        self, examples: Sequence[Example], outputs: Sequence[Sequence[Output]]
     ) -> dict[str, np.ndarray]: ...
 
     def fingerprint(self) -> str: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Functions:
+    """The user's own. A term is the sum of its functions."""
+
+    terms: Mapping[str, Sequence[RewardFunction]]
+
+    def __call__(
+        self, examples: Sequence[Example], outputs: Sequence[Sequence[Output]]
+    ) -> dict[str, np.ndarray]:
+        flat = [output for group in outputs for output in group]
+        repeated = [example for example in examples for _ in outputs[0]]
+        return {
+            name: np.sum([_call(fn, repeated, flat) for fn in own], 0, np.float32).reshape(
+                len(examples), -1
+            )
+            for name, own in self.terms.items()
+        }
+
+    def fingerprint(self) -> str:
+        return ", ".join(reward_name(fn) for own in self.terms.values() for fn in own)
+
+
+def load_function(source: str) -> RewardFunction:
+    """By MODULE:FUNCTION, MODULE.FUNCTION or FILE.py:FUNCTION."""
+    file, _, name = source.rpartition(":")
+    try:
+        fn = runpy.run_path(file)[name] if file.endswith(".py") else pkgutil.resolve_name(source)
+        if not callable(fn):
+            raise TypeError("it is not a function")
+    except Exception as error:  # The module is the user's own program, and may raise anything.
+        raise InputError(
+            f"grpo.rewards can't load python:{source} ({type(error).__name__}: {error}). Name a "
+            "function in a file, as python:task.py:check, or in an installed module."
+        ) from error
+    return fn
 
 
 def reward_name(fn: RewardFunction) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def call_reward(
-    fn: RewardFunction, examples: Sequence[Example], outputs: Sequence[Output]
-) -> np.ndarray:
+def _call(fn: RewardFunction, examples: Sequence[Example], outputs: Sequence[Output]) -> np.ndarray:
     values = np.asarray(fn(examples, outputs))
     if values.shape != (len(outputs),) or values.dtype.kind not in "biuf":
         raise InputError(

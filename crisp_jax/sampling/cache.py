@@ -3,12 +3,14 @@
 A prompt's last token counts as its responses' first, so a slot needs nothing else to start from.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from crisp_jax.models.architecture import Sight
 from crisp_jax.models.attention import for_every_shard
 from crisp_jax.models.kernels import paged, paged_tpu
 from crisp_jax.models.kernels.softmax import Partial
@@ -52,12 +54,13 @@ def store(
     )(pages, k, v, places)
 
 
-@jax.jit(static_argnums=3)  # So that it is traced once for all layers.
+@jax.jit(static_argnums=(3, 4))  # So that it is traced once for all layers.
 def cached_attention(
     pages: Pages,
     tables: Tables,
     length: Int[Array, "D S"],
     decoding: Runtime,
+    sight: Sight,
     q: Float[Array, "D S H K"],
     k: Float[Array, "D S Hkv K"],
     v: Float[Array, "D S Hkv K"],
@@ -72,10 +75,18 @@ def cached_attention(
         pages = _write(pages, k, v, places)
 
         q = q.reshape(S, Hkv, -1, K) * K**-0.5
-        own = _read(q, pages, tables.pages, length, decoding)
+        in_own = in_prompt = None  # The tokens that have left each query's window.
+        if sight.window:
+            past = jnp.repeat(length[:, None] - sight.window, H // Hkv, 1)
+            in_own, in_prompt = (
+                past,
+                past[tables.seated].reshape(W, -1) + tables.prompt_length[:, None],
+            )
+        read = functools.partial(_read, cap=sight.cap, decoding=decoding)
+        own = read(q, pages, tables.pages, length, in_own)
         # A prompt is read once, by all of its slots' queries together.
         together = q[tables.seated].swapaxes(1, 2).reshape(W, Hkv, -1, K)
-        shared = _read(together, pages, tables.prompt_pages, tables.prompt_length, decoding)
+        shared = read(together, pages, tables.prompt_pages, tables.prompt_length, in_prompt)
         prompt, seat = jnp.divmod(tables.seat, M)
         shared = jax.tree.map(
             lambda x: x.reshape(W, Hkv, M, -1, *x.shape[3:])[prompt, :, seat], shared
@@ -90,11 +101,13 @@ def cached_attention(
     return attend(pages, q, k, v, tables, length)
 
 
-def _read(q: Array, pages: Pages, table: Array, length: Array, decoding: Runtime) -> Partial:
+def _read(q: Array, pages: Pages, *where: Any, cap: float, decoding: Runtime) -> Partial:
     if decoding.attention == "splash":
-        return paged_tpu.read_pages(q, *pages, table, length, interpret=decoding.platform != "tpu")
+        return paged_tpu.read_pages(
+            q, *pages, *where, interpret=decoding.platform != "tpu", cap=cap
+        )
     together = max(1, 48 // q.shape[2]) if decoding.platform == "cpu" else len(q)
-    return paged.read_pages(q, *pages, table, length, together=together)
+    return paged.read_pages(q, *pages, *where, together=together, cap=cap)
 
 
 def _write(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from crisp_jax.data.tokens import Tokens
+from crisp_jax.models.architecture import Sight
 from crisp_jax.models.attention import for_every_shard, packed_attention
 from crisp_jax.models.decoder import Decoder, map_weights, unstacked, without_adapters
 from crisp_jax.models.logits import to_logits
@@ -97,11 +98,11 @@ def prefill(
     """Caches prompts, and begun responses: each its opening token, and then its `ids`."""
     written = pack.in_response & (pack.offset > 0)
     tokens = jnp.where(written, ids[pack.group, pack.response - 1, pack.offset - 1], pack.ids)
-    attend = packed_attention(pack, decoding)
 
-    def attend_and_keep(q: Array, k: Array, v: Array) -> tuple[Array, list[Array]]:
+    def attend_and_keep(sight: Sight, q: Array, k: Array, v: Array) -> tuple[Array, list[Array]]:
         kept = [for_every_shard(x, q.shape[2], decoding) for x in (k, v)]
-        return attend(q, k, v), [decoding.constrain(x, "batch", None, "heads") for x in kept]
+        mixed = packed_attention(pack, decoding, sight)(q, k, v)
+        return mixed, [decoding.constrain(x, "batch", None, "heads") for x in kept]
 
     _, (keys, values) = model(tokens, pack.position, attend_and_keep, decoding)
     return [store(*layer, places, decoding) for layer in zip(cache, keys, values, strict=True)]
@@ -148,7 +149,7 @@ def burst(
             functools.partial(cached_attention, c, slots.tables, cached, decoding) for c in cache
         ]
         hidden, cache = weights(slot.token, slots.start + slot.length, attend, decoding)
-        logits = to_logits(hidden, weights.unembedding, decoding)
+        logits = to_logits(hidden, weights.unembedding, decoding, weights.arch.logit_cap)
         if seen is not None:
             penalty = options.repetition_penalty
             logits *= jnp.where(seen, jnp.where(logits > 0, 1 / penalty, penalty), 1)

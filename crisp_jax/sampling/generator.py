@@ -34,14 +34,15 @@ class Generator:
 
     def __init__(
         self,
-        model: epath.PathLike,
+        model: epath.PathLike | ModelFolder,
         runtime: Runtime | None = None,
         *,
         style: str | None = None,
         instruction: str | None = None,
         constrain: bool | None = None,
     ) -> None:
-        self.folder = ModelFolder(model).require_labels(0, "a policy")
+        folder = model if isinstance(model, ModelFolder) else ModelFolder(model)
+        self.folder = folder.require_labels(0, "a policy")
         self.runtime = runtime or Runtime.create()
         stored_style = self.folder.notes.get("format", "plain")
         self._stored = self.folder.notes if style in (None, stored_style) else {}

@@ -37,6 +37,17 @@ def mean(values: ArrayLike, clusters: Sequence[Hashable], *, resamples: int = 20
     return _estimate(values[kept].mean(), np.concatenate([[], *replicas]), kept.sum())
 
 
+def student_mean(values: Sequence[float]) -> Estimate:
+    """The mean of a few independent values, such as seeds: too few for a bootstrap."""
+    from scipy.special import stdtrit  # Slow to import.
+
+    if len(values) < 2:
+        return Estimate(value=next(iter(values), None), n=len(values))
+    n, centre = len(values), float(np.mean(values))
+    half = stdtrit(n - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(n)
+    return Estimate(value=centre, low=centre - half, high=centre + half, n=n)
+
+
 def clustered_interval(values: ArrayLike, clusters: Sequence[Hashable]) -> tuple[float, float]:
     """The ends of `mean`'s interval as plain numbers, which are NaN where it has none."""
     estimate = mean(values, clusters)

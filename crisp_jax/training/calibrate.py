@@ -36,7 +36,7 @@ class Calibrate(Job):
     policy: PolicyConfig
 
     def __call__(self, run: Run) -> dict[str, float]:
-        if run.does_without("rm"):
+        if "rm" in run.unused and not run.find("rm"):
             return {}
         rm = run.require("rm")
         examples, weights = self._examples(run), rm.files.fingerprint()
@@ -45,12 +45,7 @@ class Calibrate(Job):
         if fitted and fitted.data.startswith(self.calibration.source) and _is_in_use(run, weights):
             data = fitted.data
         if fitted is None or (fitted.weights, fitted.data) != (weights, data):
-            limits, texts = scorer_limits(rm), self._responses(run, examples)
-            groups = [rm.chat.encode_exchanges(*group, *limits) for group in texts]
-            _log.info("calibrate: scoring the responses to %d prompts", len(groups))
-            scores = score_groups(rm.load(run.runtime), groups, run.runtime)
-            flat = np.concatenate([[], *scores]).tolist()
-            fitted = dataclasses.replace(Calibration.fit(flat, weights), data=data)
+            fitted = self._fit(run, rm, examples, run.readings["rm"]["culture"])
         fitted = self._configured(fitted)
         on_leader(lambda: fitted.save(path))
         results = {
@@ -73,6 +68,28 @@ class Calibrate(Job):
         fitted = self._configured(fitted or Calibration.load(own, rm))
         on_leader(lambda: fitted.save(pinned))
         return fitted
+
+    def of_another(self, run: Run, rm: ModelFolder) -> Calibration:
+        """For a further reward model: the one in its folder, or else one fitted here, once."""
+        pinned = run.workdir / "policy" / "calibrations" / f"{rm.files.fingerprint()}.json"
+        for path in (pinned, rm.path / CALIBRATION_FILE):
+            if path.exists():
+                fitted = Calibration.load(path, rm)
+                break
+        else:
+            fitted = self._configured(self._fit(run, rm, self._examples(run), rm.reads("culture")))
+        on_leader(lambda: fitted.save(pinned))
+        return fitted
+
+    def _fit(
+        self, run: Run, rm: ModelFolder, examples: list[Example], reads_culture: bool
+    ) -> Calibration:
+        limits, texts = scorer_limits(rm), self._responses(run, examples, reads_culture)
+        groups = [rm.chat.encode_exchanges(*group, *limits) for group in texts]
+        _log.info("calibrate: scoring the responses to %d prompts", len(groups))
+        scores = np.concatenate([[], *score_groups(rm.load(run.runtime), groups, run.runtime)])
+        fitted = Calibration.fit(scores.tolist(), rm.files.fingerprint())
+        return dataclasses.replace(fitted, data=self._data_fingerprint(run, examples))
 
     def _configured(self, fitted: Calibration) -> Calibration:
         return dataclasses.replace(fitted, **self.calibration.model_dump(exclude={"source"}))
@@ -111,11 +128,13 @@ class Calibrate(Job):
             parts += [run.start_of("policy").files.fingerprint(), repr(settings)]
         return f"{self.calibration.source} {records.content_id(*parts)}"
 
-    def _responses(self, run: Run, examples: list[Example]) -> list[tuple[Prompt, list[str]]]:
-        scored = told(examples, run.readings["rm"]["culture"], "rm")
+    def _responses(
+        self, run: Run, examples: list[Example], reads_culture: bool
+    ) -> list[tuple[Prompt, list[str]]]:
+        scored = told(examples, reads_culture, "rm")
         if self.calibration.source != "rollouts":
             return [(example.prompt, list(example.responses)) for example in scored]
-        grpo, policy, model = self.grpo, self.policy, run.start_of("policy").name
+        grpo, policy, model = self.grpo, self.policy, run.start_of("policy")
         asked = told(examples[: grpo.eval_prompts or None], policy.reads_culture, "policy")
         generator = Generator(
             model,

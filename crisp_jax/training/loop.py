@@ -12,7 +12,7 @@ from etils import epath
 from crisp_jax.models.decoder import Tuning
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.chips import peak_flops
-from crisp_jax.parallel.hosts import Preempted, watch_for_sigterm
+from crisp_jax.parallel.hosts import Preempted, on_leader, watch_for_sigterm
 from crisp_jax.parallel.programs import Program, compile_ahead
 from crisp_jax.training.best import Best
 from crisp_jax.training.checkpoints import Checkpoints
@@ -21,7 +21,8 @@ from crisp_jax.training.run import Run
 from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState
 from crisp_jax.workdir.metrics import MetricsLog
-from crisp_jax.workdir.stage import StageFolder
+from crisp_jax.workdir.stage import StageFolder, trained_settings
+from crisp_jax.workdir.wandb import WandbRun
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
     name, watching, saving = stage.stage.name, run.shared.logging, run.shared.checkpoint
     with contextlib.ExitStack() as stack:
         should_stop = stack.enter_context(watch_for_sigterm())  # Outlives the last save.
-        log = MetricsLog(stage.folder)
+        log = MetricsLog(stage.folder, _mirror(watching.wandb_project, stage.folder, stack))
         stack.callback(log.flush)
         checkpoints = Checkpoints(stage.folder / "checkpoints", keep=saving.keep)
         stack.callback(checkpoints.close)
@@ -104,6 +105,13 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
         state = best.restore(state) if best else state
         task.save_model(state, stage.folder)
     return state
+
+
+def _mirror(project: str, folder: epath.Path, stack: contextlib.ExitStack) -> Callable | None:
+    opened: list[WandbRun] = []
+    if project:
+        on_leader(lambda: opened.append(WandbRun(project, folder, trained_settings(folder))))
+    return stack.enter_context(contextlib.closing(opened[0])).write if opened else None
 
 
 def describe(source: ModelFolder, tuning: Tuning) -> str:

@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from etils import epath
 
 from crisp_jax.config.shared import Shared
 from crisp_jax.config.stage import Stage, Trains
-from crisp_jax.config.training import NO_MODEL
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Dataset
 from crisp_jax.data.token_store import TokenStore
@@ -31,7 +30,9 @@ class Run:
 
     Attributes:
         stages: all that exist, in order.
-        names: what the config says under each stage's `base` and `stand_in`.
+        names: what the config says under each stage's `base` and `stand_in`, and under
+            `BASE.chat_template`.
+        unused: the scorers that `grpo.rewards` does without.
         readings: by `base`, whether the config has that model read the "culture" and the "answer".
     """
 
@@ -41,6 +42,7 @@ class Run:
     stages: Sequence[Stage]
     names: Mapping[str, str]
     readings: Mapping[str, Mapping[str, bool]]
+    unused: Collection[str] = ()
 
     @property
     def workdir(self) -> epath.Path:
@@ -85,7 +87,7 @@ class Run:
         for earlier in reversed(order[: order.index(model)]):
             if not found and self.models[earlier].base == trains.base:
                 found = self.trained(earlier)
-        found = self.as_used_by(model, found) if found else self._named(self.names[trains.base])
+        found = self.as_used_by(model, found) if found else self._named(trains.base)
         return found if trains.labels else found.require_labels(0, "a policy")
 
     def keep_if_used(self, model: str) -> None:
@@ -122,7 +124,7 @@ class Run:
     def find(self, model: str) -> ModelFolder | None:
         """Its stand-in, or else the trained one, if there is either."""
         name, trains = self.stand_in(model), self.models[model]
-        found = (ModelFolder(name) if name != NO_MODEL else None) if name else self.trained(model)
+        found = ModelFolder(name) if name else self.trained(model)
         if found is None:
             return None
         found.require_labels(trains.labels, f"this run's {model}")
@@ -133,9 +135,6 @@ class Run:
                     f"Set --config.{trains.base}.reads_{what}={not wanted}, or train another."
                 )
         return found
-
-    def does_without(self, model: str) -> bool:
-        return self.stand_in(model) == NO_MODEL
 
     def require(self, model: str) -> ModelFolder:
         if found := self.find(model):
@@ -148,12 +147,13 @@ class Run:
             f"first{other}."
         )
 
-    def _named(self, name: str) -> ModelFolder:
+    def _named(self, base: str) -> ModelFolder:
+        name, template = self.names[base], self.names.get(f"{base}.chat_template", "")
         if name != planted.NAME:
-            return ModelFolder(name)
+            return ModelFolder(name, template)
         folder = self.workdir / "planted" / f"model-{self.shared.seed}"
         planted.write_model(folder, self.shared.seed, self.runtime)
-        return ModelFolder(folder)
+        return ModelFolder(folder, template)
 
 
 def _finished(workdir: epath.PathLike, model: str) -> ModelFolder | None:

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
@@ -20,8 +20,8 @@ _SEGMENT_SECONDS = 300
 class MetricsLog:
     """Appends to metrics.jsonl. A bucket can't append, so there it writes numbered segments."""
 
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._remote = folder, is_remote(folder)
+    def __init__(self, folder: epath.Path, mirror: Callable[..., None] | None = None) -> None:
+        self._folder, self._remote, self._mirror = folder, is_remote(folder), mirror
         self._rows, self._events = b"", b""
         self._opened, self._flushed = time.time(), time.monotonic()
         numbers = (file.stem.removeprefix("metrics-") for file in folder.glob("metrics-*.jsonl"))
@@ -37,6 +37,8 @@ class MetricsLog:
         row = {"version": VERSION, "kind": kind, "step": step, **kept}
         self._rows += json.dumps(row).encode() + b"\n"
         self._events += _board_record(kind, step, kept)
+        if self._mirror:
+            self._mirror(kind, step, kept)
         if not self._remote or time.monotonic() - self._flushed > _SEGMENT_SECONDS:
             self.flush()
 

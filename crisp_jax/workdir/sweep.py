@@ -8,14 +8,16 @@ from pydantic import BaseModel, model_validator
 
 from crisp_jax.workdir.files import parse, read_json, write_json
 from data_gen.common.errors import InputError
+from data_gen.common.settings import checked
 
 MAX_RUNS = 200
 SWEEP_FILE, SWEEP_VERSION = "sweep.json", 1
 
 
 class Published(BaseModel):
-    """Figures to show beside a sweep's own."""
+    """What a sweep's report shows, and the figures to put beside its own."""
 
+    baseline: str = ""  # A setting. By default, the first.
     figures: list[tuple[str, str]] = []  # Each column's title, and its key in results.json.
     published: list[list[str | float]] = []  # A row's variants, by their axes' names; its figures.
 
@@ -34,10 +36,38 @@ class Published(BaseModel):
 class _Trial(BaseModel):
     name: str
     variants: dict[str, str] = {}
+    overrides: dict[str, Any] = {}
+    swept: dict[str, Any] = {}
+
+    @property
+    def setting(self) -> str:
+        """What it shares with the trials that differ only in their seed, in a few words."""
+        values = self.swept if self.variants else self.overrides
+        ends = [key.rpartition(".")[2] for key in values]
+        words = [*self.variants.values()]
+        for (key, value), end in zip(values.items(), ends, strict=True):
+            name = end if ends.count(end) == 1 else key
+            if isinstance(value, bool):
+                words.append(name if value else f"no {name}")
+            elif isinstance(value, list | tuple):
+                words.append(" + ".join(map(str, value)) or f"no {name}")
+            else:
+                words.append(value if isinstance(value, str) and value else f"{name}={value}")
+        return ", ".join(words) or "default"
 
 
 class Index(Published):
     trials: list[_Trial]
+
+    @model_validator(mode="after")
+    def _has_its_baseline(self) -> Self:
+        settings = dict.fromkeys(trial.setting for trial in self.trials)
+        if self.baseline and self.baseline not in settings:
+            raise InputError(
+                f"sweep.baseline is {self.baseline!r}. Give one of the settings: "
+                f"{', '.join(map(repr, settings))}."
+            )
+        return self
 
 
 def read_index(sweep: epath.Path) -> Index:
@@ -45,9 +75,8 @@ def read_index(sweep: epath.Path) -> Index:
     return parse(path, read_json(path, SWEEP_VERSION), Index, "Remove it, and run the sweep again")
 
 
-def trial_names(sweep: epath.Path) -> list[str]:
-    """The folders of a sweep's trials, in order."""
-    return [trial.name for trial in read_index(sweep).trials]
+def find_index(folder: epath.Path) -> Index | None:
+    return read_index(folder) if (folder / SWEEP_FILE).exists() else None
 
 
 def write_index(
@@ -56,5 +85,6 @@ def write_index(
     if (sweep / "config.json").exists():
         raise InputError(f"{sweep} is the workdir of a single run. Give the sweep a new one.")
     path, index = sweep / SWEEP_FILE, {"trials": trials, **published.model_dump()}
-    if not path.exists() or read_index(sweep) != Index.model_validate(index):
+    wanted = checked(Index, index, "sweep").model_dump_json()
+    if not path.exists() or read_index(sweep).model_dump_json() != wanted:
         write_json(path, {"version": SWEEP_VERSION, **index})

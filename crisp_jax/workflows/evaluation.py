@@ -2,11 +2,14 @@
 
 import dataclasses
 import logging
+import tempfile
 from collections.abc import Collection
+from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
+from crisp_jax.evals.dry_run import Count, DrySession
 from crisp_jax.evals.results import Result
 from crisp_jax.evals.runner import prepare, run_evaluations
 from crisp_jax.evals.session import Session
@@ -36,8 +39,23 @@ def evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str, Result]:
     return run_evaluations(open_session(config, open_run(config, workdir)[1]), chosen)
 
 
-def open_session(config: ConfigDict, run: Run) -> Session:
-    return Session(run, config, {name: each.options for name, each in evaluations().items()})
+def count_evaluations(
+    config: ConfigDict, workdir: epath.PathLike
+) -> tuple[list[Count], dict[str, str]]:
+    """What `evaluate` would ask of each model with nothing stored, and why it would skip any."""
+    session = open_session(config, open_run(config, workdir)[1], DrySession)
+    chosen = choose_evaluations(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        session.folder = epath.Path(scratch)
+        inputs, left_out = prepare(session, chosen)
+        for name, prepared in inputs.items():
+            session.evaluation = name
+            chosen[name].run(session, prepared)
+    return list(session.counts.values()), left_out
+
+
+def open_session(config: ConfigDict, run: Run, kind: Any = Session) -> Any:
+    return kind(run, config, {name: each.options for name, each in evaluations().items()})
 
 
 def check_evaluations(config: ConfigDict, run: Run) -> dict[str, str]:

@@ -4,7 +4,9 @@ import dataclasses
 
 from etils import epath
 
-from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
+from crisp_jax.models.io import adapters
+from crisp_jax.models.io.folder import CALIBRATION_FILE, NOTES_FILE, ModelFolder
+from crisp_jax.models.io.older import save_tokenizer
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Calibration
@@ -12,8 +14,13 @@ from crisp_jax.workdir.files import as_path, check_writable
 from data_gen.common.errors import InputError, check_choice
 
 
-def export_model(model: epath.PathLike, output: epath.PathLike, *, dtype: str = "float32") -> None:
-    """Writes a model as a new folder that transformers loads, in "float32" or "bfloat16"."""
+def export_model(
+    model: epath.PathLike, output: epath.PathLike, *, dtype: str = "float32", adapter: bool = False
+) -> None:
+    """Writes a model as a new folder that transformers loads, in "float32" or "bfloat16".
+
+    With `adapter`, it holds only what a LoRA run trained, in f32, for PEFT to load.
+    """
     check_choice("--dtype", dtype, ("float32", "bfloat16"))
     source, target = ModelFolder(model), as_path(output)
     if source.labels > 2:
@@ -22,13 +29,29 @@ def export_model(model: epath.PathLike, output: epath.PathLike, *, dtype: str = 
     calibration = Calibration.load(stored, source) if stored.exists() else None
     source.check()  # A bad tokenizer would otherwise leave half a folder.
 
+    trained = as_path(model) / adapters.FOLDER
+    if adapter and not (trained / adapters.CONFIG_FILE).exists():
+        raise InputError(
+            f"{model} has no adapter. Train with a lora_rank and all of the model's layers, or "
+            "leave out --adapter."
+        )
+
+    def copy_adapter() -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        save_tokenizer(source.chat.tokenizer, target)
+        for file in (as_path(model) / NOTES_FILE, *sorted(trained.iterdir(), reverse=True)):
+            file.copy(target / file.name)
+
     def check_target() -> None:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{output} already holds files. Give a new or an empty folder.")
         check_writable(target / "config.json")
 
     on_leader(check_target)
-    source.save(source.load(Runtime.create(dtype=dtype)), target, source.notes, dtype=dtype)
+    if adapter:
+        on_leader(copy_adapter)
+    else:
+        source.save(source.load(Runtime.create(dtype=dtype)), target, source.notes, dtype=dtype)
 
     def carry_calibration() -> None:
         if calibration:

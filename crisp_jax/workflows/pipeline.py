@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from crisp_jax.rewards.functions import RewardFunction
 from crisp_jax.training.run import Run
+from crisp_jax.workdir.wandb import check_wandb
 from crisp_jax.workflows.runs import open_run
 from crisp_jax.workflows.settings import Settings
 
@@ -32,12 +33,13 @@ def run_pipeline(
 def check_stages(settings: Settings, run: Run, **more: Any) -> None:
     """Finds what a late stage would refuse, before an early one takes hours."""
     _log.info("Checking the data and the models")
+    check_wandb(settings.shared.logging.wandb_project)
     jobs = [settings.job(stage, **more) for stage in settings.stages]
     coming = {stage.leaves for stage in settings.stages}
     for job in jobs:
         job.check(run, coming)
         for model in job.stage.needs:
-            if (model not in coming or run.stand_in(model)) and not run.does_without(model):
+            if (model not in coming or run.stand_in(model)) and model not in run.unused:
                 run.require(model).check()
     for job in jobs:
         if job.stage.trains:

@@ -42,7 +42,7 @@ def eval_defaults() -> dict[str, Any]:
     roles: dict[str, Any] = {
         "subject": {},  # The endpoint of each api:MODEL under test.
         "judge": {"temperature": 0.0},  # Scores answers. With no model, nothing is judged.
-        "reward": {"temperature": 0.0},  # Scores rollouts by grpo.rubrics.
+        "reward": {"temperature": 0.0},  # Scores rollouts for a judge in grpo.rewards.
     }
     for name, evaluation in evaluations().items():
         roles |= evaluation.roles

@@ -11,7 +11,9 @@ from crisp_jax.report import terminal
 from crisp_jax.report.page import write_page
 from crisp_jax.report.published import published_table
 from crisp_jax.report.runs import Contents, read_runs
+from crisp_jax.report.settings import Ablation
 from crisp_jax.workdir.files import as_path, is_remote
+from crisp_jax.workdir.sweep import find_index
 from crisp_jax.workflows import stages
 from crisp_jax.workflows.registry import evaluations
 from data_gen.common.errors import InputError
@@ -31,6 +33,7 @@ def write_report(
         workdirs: folders that `crisp` made. The first run is what the others are compared with.
         output: by default report.html in the folder, or comparison.html in the first of several.
             The figures go beside it as NAME.csv, and the policy's samples as NAME-samples.csv.
+            A sweep's table goes to NAME-settings.csv and NAME-settings.tex.
 
     Returns:
         The page's path.
@@ -51,4 +54,6 @@ def summary(workdir: epath.PathLike) -> str:
     """The top of the report as text, for a run or each trial of a sweep."""
     runs, _ = read_runs([as_path(workdir)], contents())
     table = published_table(as_path(workdir), runs)
+    if not table and (ablation := Ablation.of(find_index(as_path(workdir)), runs)):
+        return f"{terminal.table(ablation.table())}\n{ablation.caption}"
     return terminal.table(table) if table else terminal.main_figures(runs)

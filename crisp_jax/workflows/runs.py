@@ -39,7 +39,8 @@ def open_run(config: ConfigDict, workdir: epath.PathLike) -> tuple[Settings, Run
             f"init_from is {shared.init_from}, which is no workdir of a run. To start "
             "from a model's folder, give it as rm.model, ngs.model or policy.model."
         )
-    return settings, Run(shared, runtime, results, stages.STAGES, settings.names, settings.readings)
+    named = settings.names, settings.readings, settings.unused
+    return settings, Run(shared, runtime, results, stages.STAGES, *named)
 
 
 def make_runtime(shared: Shared, devices: list[Any] | None = None) -> Runtime:

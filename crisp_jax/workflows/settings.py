@@ -5,14 +5,14 @@ import difflib
 import functools
 import pkgutil
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any, cast, get_type_hints
 
 from ml_collections import ConfigDict
 
 from crisp_jax.config.block import LATER, Block
 from crisp_jax.config.shared import Shared
 from crisp_jax.config.stage import Stage
-from crisp_jax.config.training import BLOCKS
+from crisp_jax.config.training import BLOCKS, GrpoConfig
 from crisp_jax.workflows import stages
 from crisp_jax.workflows.registry import eval_defaults
 from crisp_jax.workflows.rubrics import Rubrics
@@ -44,9 +44,10 @@ class Settings:
     """A config, checked. Evaluations check their own blocks.
 
     Attributes:
-        stages: those that the config asks for, in the order that they run.
+        stages: those that the config asks for, in the order that they run. A run with GRPO
+            trains no scorer that it would not use.
         names: the models that it names, under each stage's `base` and `stand_in`.
-        readings: as in `Run`.
+        readings, unused: as in `Run`.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -69,10 +70,15 @@ class Settings:
         self.config, values = config, config.to_dict()
         self.shared = checked(Shared, values, "")
         self.blocks = {key: checked(kind, values[key], key) for key, kind in kinds.items()}
-        self.stages = [stage for stage in stages.STAGES if stage.name in config.stages]
+        grpo = cast(GrpoConfig, self.blocks["grpo"])
+        self.unused = [scorer for scorer in ("rm", "ngs") if not grpo.terms_of(scorer)]
+        wanted = set(config.stages) - set(self.unused if "grpo" in config.stages else ())
+        self.stages = [stage for stage in stages.STAGES if stage.name in wanted]
         models = [stage.trains for stage in stages.STAGES if stage.trains]
         self.names = {model.base: config[model.base].model for model in models}
         self.names |= {model.stand_in: config[model.stand_in] for model in models if model.stand_in}
+        templates = {f"{m.base}.chat_template": config[m.base].get("chat_template") for m in models}
+        self.names |= {key: template for key, template in templates.items() if template}
         self.readings = {
             model.base: {
                 key.removeprefix("reads_"): value

@@ -1,5 +1,6 @@
 """Runs a sweep's trials, each in a workdir of its own, and trains once what they share."""
 
+import copy
 import dataclasses
 import logging
 import time
@@ -11,12 +12,13 @@ from ml_collections import ConfigDict
 from crisp_jax.config.shared import Shared
 from crisp_jax.config.stage import Stage
 from crisp_jax.parallel.hosts import on_leader
+from crisp_jax.workdir import heartbeat
 from crisp_jax.workdir.files import as_path, read_json, write_json
 from crisp_jax.workdir.results import check_workdir
 from crisp_jax.workdir.sweep import SWEEP_VERSION, Published, write_index
 from crisp_jax.workflows import runs, stages
 from crisp_jax.workflows.evaluation import check_evaluations
-from crisp_jax.workflows.pipeline import check_stages, run_pipeline
+from crisp_jax.workflows.pipeline import check_stages, run_pipeline, run_stage
 from crisp_jax.workflows.registry import choose_evaluations
 from crisp_jax.workflows.reports import write_report
 from crisp_jax.workflows.settings import Settings
@@ -25,12 +27,11 @@ from data_gen.common.errors import InputError
 from data_gen.common.settings import checked, differences
 
 _SHARED = "shared"
-_WAIT_SECONDS = 30
 _log = logging.getLogger(__name__)
 
 
 def run_sweep(
-    config: ConfigDict, workdir: epath.PathLike, *, part: int = 0, parts: int = 1
+    config: ConfigDict, workdir: epath.PathLike, *, part: int = 0, parts: int = 1, wait: float = 60
 ) -> dict[str, dict[str, float]]:
     """Runs, or continues, the trials in turn, writes the report, and returns each trial's figures.
 
@@ -42,6 +43,7 @@ def run_sweep(
         workdir: gains a folder for each trial.
         part: run only trials `part`, `part + parts` and so on, as other slices run the rest.
         parts: how many slices divide the sweep.
+        wait: the minutes after which to give up on a part that shows no sign of life.
     """
     trials, folder = list_trials(config), as_path(workdir)
     if not 0 <= part < parts <= len(trials):
@@ -54,12 +56,13 @@ def run_sweep(
     check_workdir(folder)
     published = checked(Published, config.sweep.to_dict(), "sweep")
     on_leader(lambda: write_index(folder, list(map(dataclasses.asdict, trials)), published))
-    for trial in {str(trial.variants): trial for trial in reversed(trials[part::parts])}.values():
+    for trial in {_inputs_of(trial): trial for trial in reversed(trials[part::parts])}.values():
         _check_inputs(_trial_config(config, trial), folder)
 
     results, owners = {}, dict[str, int]()
-    for number, trial in enumerate(trials):
-        name, shared = _shared_run(config, trial)
+    for number, (trial, (name, shared)) in enumerate(
+        zip(trials, _shared_runs(config, trials), strict=True)
+    ):
         owner = owners.setdefault(name, number)  # The first trial to need them trains them.
         if number % parts != part:
             continue
@@ -68,13 +71,28 @@ def run_sweep(
         if shared.stages:
             if number == owner:
                 _train_shared(shared, folder / name)
-            figures = _await_shared(shared, folder / name, owner % parts)
+            figures = _await_shared(shared, folder / name, owner % parts, wait)
             own.init_from = str(folder / name)
             own.stages = tuple(stage for stage in own.stages if stage not in shared.stages)
             runs.open_run(own, folder / trial.name)[1].results.record(figures)
         results[trial.name] = run_pipeline(own, folder / trial.name)
     _log.info("The sweep's report is %s", write_report([folder]))
     return results
+
+
+def runs_of(config: ConfigDict) -> dict[str, ConfigDict]:
+    """What a sweep would run, by folder: each shared part once, and the rest of each trial."""
+    trials, found = list_trials(config), dict[str, ConfigDict]()
+    for trial, (name, shared) in zip(trials, _shared_runs(config, trials), strict=True):
+        found |= {name: shared} if shared.stages else {}
+        own = found[trial.name] = _trial_config(config, trial)
+        own.stages = tuple(stage for stage in own.stages if stage not in shared.stages)
+    return found
+
+
+def _inputs_of(trial: Trial) -> str:
+    """Trials that differ only in numbers read the same data, models and keys."""
+    return str({k: v for k, v in trial.overrides.items() if not isinstance(v, int | float)})
 
 
 def _trial_config(config: ConfigDict, trial: Trial) -> ConfigDict:
@@ -122,6 +140,15 @@ def _check_inputs(config: ConfigDict, folder: epath.Path) -> None:
         _log.warning("sweep: only their own rewards will compare the trials' answers. %s", why)
 
 
+def _shared_runs(config: ConfigDict, trials: list[Trial]) -> list[tuple[str, ConfigDict]]:
+    """Each trial's `_shared_run`, less any scorer that no trial uses."""
+    used = {s.name for trial in trials for s in Settings(_trial_config(config, trial)).stages}
+    found = [_shared_run(config, trial) for trial in trials]
+    for _, shared in found:
+        shared.stages = tuple(stage for stage in shared.stages if stage in used)
+    return found
+
+
 def _shared_run(config: ConfigDict, trial: Trial) -> tuple[str, ConfigDict]:
     """The folder and config of the stages that this trial shares, which may be none."""
     read = _read_by_sharable(config, trial)
@@ -140,21 +167,30 @@ def _stamp(shared: ConfigDict) -> dict[str, Any]:
 
 
 def _train_shared(shared: ConfigDict, folder: epath.Path) -> None:
-    done = {
-        "version": SWEEP_VERSION,
-        "settings": _stamp(shared),
-        "figures": run_pipeline(shared, folder),
-    }
+    with heartbeat.beating(folder):
+        figures = run_pipeline(shared, folder)
+        if "rm" in shared.stages:  # So that it can be exported and scored with as it is.
+            alone = copy.deepcopy(shared)
+            alone.grpo.reward_model, alone.calibration.source = "", "validation"
+            run_stage("calibrate", alone, folder)
+    done = {"version": SWEEP_VERSION, "settings": _stamp(shared), "figures": figures}
     on_leader(lambda: write_json(folder / "done.json", done))
 
 
-def _await_shared(shared: ConfigDict, folder: epath.Path, owner: int) -> dict[str, float]:
+def _await_shared(
+    shared: ConfigDict, folder: epath.Path, owner: int, wait: float
+) -> dict[str, float]:
     """The shared stages' figures, once the part that owns them has finished them."""
-    path = folder / "done.json"
+    path, listener = folder / "done.json", heartbeat.Listener(folder)
     while True:
         done = on_leader(lambda: read_json(path, SWEEP_VERSION) if path.exists() else {})
         changes = differences(done.get("settings", {}), _stamp(shared), ignore=["micro_batch_size"])
         if done and not changes:
             return done["figures"]
+        if on_leader(listener.silent_minutes) >= wait:
+            raise InputError(
+                f"Part {owner}, which trains {folder}, has shown no sign of life for {wait:g} "
+                "minutes. Start it again, and then this part; or give a longer --wait."
+            )
         _log.info("sweep: waiting for part %d to train %s. %s", owner, folder, "; ".join(changes))
-        time.sleep(_WAIT_SECONDS)
+        time.sleep(heartbeat.SECONDS)

@@ -2,8 +2,9 @@
 
     config.sweep = {"grid": {"grpo": {"ngs_weight": (0.0, 0.1, 0.2)}}, "seeds": (0, 1)}
 
-The grid is nested as the config is. `variants` holds further axes, whose points have names and
-may each set several keys: `{"reward": {"crisp": {}, "general": {"grpo": {...}}}}`.
+The grid is nested as the config is, and may hold `preset`. `variants` holds further axes, whose
+points have names and may each set several keys:
+`{"reward": {"crisp": {}, "general": {"grpo": {...}}}}`.
 """
 
 import copy
@@ -16,12 +17,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from crisp_configs.presets import PRESET, use_preset
 from crisp_jax.workdir.sweep import MAX_RUNS
 from data_gen.common.errors import InputError
 from data_gen.common.settings import flatten
 from data_gen.records import content_id
 
-_KEYS = "grid", "variants", "seeds", "figures", "published"
+_KEYS = "grid", "variants", "seeds", "baseline", "figures", "published"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Trial:
     overrides: dict[str, Any]
     seed: int
     variants: dict[str, str] = dataclasses.field(default_factory=dict)  # By axis.
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # The grid's overrides.
 
 
 def list_trials(config: ConfigDict) -> list[Trial]:
@@ -59,10 +62,12 @@ def list_trials(config: ConfigDict) -> list[Trial]:
         chosen = dict(zip(variants, names, strict=True))
         fixed = {k: v for axis, name in chosen.items() for k, v in flatten(variants[axis][name])}
         for *values, seed in itertools.product(*axes.values()):
-            applied = config_with(config, fixed | dict(zip(grid, values, strict=True)), seed)
-            swept = {key: applied[key] for key in grid}  # As the config's types: 0 is 0.0.
+            given = dict(zip(grid, values, strict=True))
+            applied = config_with(config, fixed | given, seed)
+            # As the config's types: 0 is 0.0.
+            swept = {key: given[key] if key == PRESET else applied[key] for key in grid}
             name = folder_name(chosen | swept | {"seed": seed})
-            trials[name] = Trial(name, fixed | swept, seed, chosen)
+            trials[name] = Trial(name, fixed | swept, seed, chosen, swept)
     return list(trials.values())
 
 
@@ -87,7 +92,10 @@ def config_with(config: ConfigDict, overrides: Mapping[str, Any], seed: int) -> 
     own = copy.deepcopy(config).unlock()
     del own.sweep
     own.lock()
-    for key, value in {**overrides, "seed": seed}.items():
+    values = {**overrides, "seed": seed}
+    if PRESET in values:
+        use_preset(own, values.pop(PRESET))
+    for key, value in values.items():
         try:
             own.update_from_flattened_dict({key: value})
         except (KeyError, AttributeError, TypeError) as error:

@@ -11,6 +11,7 @@ from data_gen.records.files import (
     find_records,
     from_rows,
     read_records,
+    with_rows,
     write_records,
     write_tfds,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "read_records",
     "read_rows",
     "select_pairs",
+    "with_rows",
     "write_records",
     "write_tfds",
 ]

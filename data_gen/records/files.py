@@ -113,13 +113,25 @@ def iter_records(
     source: epath.Path, kind: type[T], reading: Reading = _USUAL
 ) -> Iterator[tuple[str, T]]:
     """Yields each record of one file or TFDS dataset, after its place: "FILE, line N"."""
+    return ((where, record) for where, record, _ in _parsed(source, kind, reading))
+
+
+def with_rows(
+    path: epath.PathLike, kind: type[T], reading: Reading = _USUAL
+) -> Iterator[tuple[T, dict[str, Any]]]:
+    """The records that `read_records` has found, each with the row that it was made of."""
+    source = find_records(path, kind, reading) or dataset_path(path)
+    return ((record, dict(row)) for _, record, row in _parsed(source, kind, reading))
+
+
+def _parsed(source: epath.Path, kind: type[T], reading: Reading) -> Iterator[tuple[str, T, Any]]:
     spelled = reading.spellings()
 
-    def parse(row: dict[str, Any], where: str) -> tuple[str, T]:
+    def parse(row: dict[str, Any], where: str) -> tuple[str, T, Any]:
         for key, value in row.items() if issubclass(kind, tuple(_TELLING_FIELDS)) else ():
             if fold(key) == "culture" and isinstance(value, str):
                 row[key] = spelled(value)  # Before ids are made from it.
-        return where, parse_row(row, kind, where=where)
+        return where, parse_row(row, kind, where=where), row
 
     if _is_folder(source):
         return (parse(row, f"{source}, line {line}") for line, row in tfds.read_dataset(source))

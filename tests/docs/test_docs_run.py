@@ -31,7 +31,8 @@ MUST_RUN = {
     "training.md": {"train-rm", "calibrate", "score", "export", "generate", "python"},
     "evaluation.md": {"eval", "report"},
     "data.md": {"crisp-data"},
-    "pods.md": {"plan", "sweep"},
+    "pods.md": {"plan"},
+    "ablations.md": {"sweep"},
 }
 
 

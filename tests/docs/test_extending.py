@@ -6,21 +6,14 @@ import sys
 import types
 
 import doc_examples as docs
-import jax
-import numpy as np
 import pytest
 import tiny
-import torch
 from small_runs import small_config
 
 import crisp_jax
 from crisp_jax.cli.main import main
 from crisp_jax.config.stage import Stage, Trains
 from crisp_jax.models import families
-from crisp_jax.models.chat import EncodedGroup
-from crisp_jax.models.decoder import Tuning, split_trained, with_weights
-from crisp_jax.models.heads import response_log_probs
-from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.workflows import stages
 
 
@@ -68,32 +61,9 @@ def test_a_new_objective_is_planned_trained_resumed_and_reported(
         crisp_jax.run_pipeline(config, tmp_path)
 
 
-@pytest.mark.parametrize("train_layers", [0, 4])
-def test_a_new_family_with_two_kinds_of_layer_matches_transformers(
-    add, monkeypatch, models, runtime, train_layers
-):
-    """Five layers in a pattern of three leave a part of a turn over, in either stack."""
-    name = add("crisp_jax/models/families/smollm3.py")
+def test_a_new_family_matches_transformers(add, monkeypatch, models, runtime):
+    name = add("crisp_jax/models/families/ministral.py")
     monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, name))
-    path = models(name, num_hidden_layers=5, no_rope_layer_interval=3, pad_token_id=None)
-    assert ModelFolder(path).arch.period == 3
-
-    prompt, response = np.split(np.random.default_rng(0).integers(0, 350, 20), [12])
-    pack, _ = tiny.one_pack([EncodedGroup(prompt.tolist(), [response.tolist()])], 24, runtime)
-    params, model = split_trained(ModelFolder(path).load(runtime, tuning=Tuning(train_layers)))
-    value, grads = jax.value_and_grad(
-        lambda params: response_log_probs(with_weights(model, params), pack, runtime)[0, 19]
-    )(params)
-    theirs, ids = tiny.torch_model(path), torch.tensor([[*prompt, *response]])
-    expected = theirs(ids).logits[0, 11:-1].log_softmax(-1)[range(8), response].sum()
-    expected.backward()
-    assert float(value) == pytest.approx(expected.item(), rel=1e-4)
-    trained = theirs.model.layers[-train_layers:]
-    np.testing.assert_allclose(
-        grads[f"stacks.{len(model.depths) - 1}.self_attn.q_proj.weight"],
-        [layer.self_attn.q_proj.weight.grad for layer in trained],
-        atol=1e-4,
-    )
-    if not train_layers:
-        ours, wanted = tiny.greedy_texts(path, runtime, "What now?", 12)
-        assert ours == wanted != ""
+    path = models(name, sliding_window=4, layer_types=["full_attention", "sliding_attention"])
+    ours, wanted = tiny.greedy_texts(path, runtime, "What now?", 12)
+    assert ours == wanted != ""

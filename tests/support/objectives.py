@@ -16,7 +16,7 @@ from crisp_jax.objectives.grpo import LossOptions
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.training.bradley_terry import BradleyTerry
 from crisp_jax.training.dpo import DPO
-from crisp_jax.training.grpo.learning import Learning, PolicyLoss
+from crisp_jax.training.grpo.learning import Learning, LossWeights, PolicyLoss
 from crisp_jax.training.ngs import grounding_objective
 from crisp_jax.training.sft import sft_objective
 from crisp_jax.training.supervised_step import Item, SupervisedStep
@@ -83,7 +83,9 @@ def _load(folder, runtime):
     return split_trained(ModelFolder(folder).load(runtime, tuning=Tuning()))
 
 
-def loss_and_gradients(name, folder, runtime, data, *, anchor=None, how="token"):
+def loss_and_gradients(
+    name, folder, runtime, data, *, anchor=None, how="token", entropy=None, mask_cut_off=False
+):
     """Also the other metrics. `anchor` is the folder of GRPO's reference model."""
     (params, model), tally, packer = _load(folder, runtime), Tally(), Packer((ROW,), runtime)
     state = initial_state(params, 0, dataclasses.replace(runtime, planning=True))
@@ -91,7 +93,8 @@ def loss_and_gradients(name, folder, runtime, data, *, anchor=None, how="token")
         loss = PolicyLoss(LossOptions(normalisation=how, importance_cap=1.2), TEMPERATURE)
         updater = Gradients(model, loss, None, UpdateOptions(), runtime)
         reference = _load(anchor, runtime)[0] if anchor else None
-        learning = Learning(updater, loss, packer, reference, runtime.replicate(0.1), None, 1, 1)
+        weights = runtime.replicate(LossWeights(0.1, entropy))
+        learning = Learning(updater, loss, packer, reference, weights, None, 1, 1, mask_cut_off)
         prompts = [group.prompt for group in data.groups]
         inputs = runtime.replicate((data.rollout(), data.advantages))
         return *learning(state, prompts, *inputs, tally), tally.read()

@@ -78,6 +78,7 @@ def write_model(folder, family="qwen3", labels=0, *, seed=0, corpus=tuple(TEXT),
         "head_dim": 8,
         "eos_token_id": words.eos_token_id,
         "bos_token_id": None,
+        "pad_token_id": None,
     } | ({"num_labels": labels} if labels else {})
     auto = "AutoModelForSequenceClassification" if labels else "AutoModelForCausalLM"
     torch.manual_seed(seed)
@@ -97,7 +98,8 @@ def torch_model(folder, labels=0):
     import transformers
 
     auto = "AutoModelForSequenceClassification" if labels else "AutoModelForCausalLM"
-    return getattr(transformers, auto).from_pretrained(folder, dtype=torch.float32).eval()
+    how = {"dtype": torch.float32, "attn_implementation": "eager"}  # The others don't cap scores.
+    return getattr(transformers, auto).from_pretrained(folder, **how).eval()
 
 
 def random_groups(count, seed=0, shape=(7, 3, 5)):
@@ -134,6 +136,10 @@ def assert_same_gradients(ours, model, tolerance=1e-4):
             flat |= {f"model.layers.{i}.{name[9:]}": layer for i, layer in enumerate(grad)}
         else:
             flat[name if name in theirs else f"model.{name}"] = grad
+    for name in [name for name in flat if name.endswith("experts.down_proj.weight")]:
+        stem = name.removesuffix("down_proj.weight")  # In memory, transformers joins two of them.
+        pair = [flat.pop(f"{stem}{part}_proj.weight") for part in ("gate", "up")]
+        flat |= {f"{stem}gate_up_proj": np.concatenate(pair, 1), f"{stem}down_proj": flat.pop(name)}
     assert_close(flat, theirs, tolerance)
 
 

@@ -128,7 +128,7 @@ class LocalModel(_Checkpoint, Model):
         how: dict[str, Any] = {"style": style, "instruction": instruction, "constrain": constrain}
         return self.bench.loaded(
             (self._fingerprint, *how.values()),
-            lambda: Generator(self.folder.name, self.bench.runtime, **how),
+            lambda: Generator(self.folder, self.bench.runtime, **how),
         )
 
     def _generate(

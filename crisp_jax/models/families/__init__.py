@@ -1,6 +1,7 @@
 """The model families. Each is a module, named after its `model_type`, that has two names.
 
 `NAME` starts the names of transformers' classes for it, and `architecture` reads its config.
+`CLASSIFIER` starts its classifier's name, if that differs.
 """
 
 import importlib
@@ -11,11 +12,18 @@ from typing import Any
 from crisp_jax.models.architecture import Architecture
 from data_gen.common.errors import InputError
 
-FAMILIES = ("qwen3", "qwen2", "llama")
+FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "llama", "mistral", "smollm3", "gemma2", "gemma3_text")
 
 
 def family(model_type: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{model_type}")
+
+
+def class_name(model_type: str, *, is_classifier: bool) -> str:
+    own = family(model_type)
+    if is_classifier:
+        return f"{getattr(own, 'CLASSIFIER', own.NAME)}ForSequenceClassification"
+    return f"{own.NAME}ForCausalLM"
 
 
 def read_architecture(config: Mapping[str, Any], source: str = "the model") -> Architecture:

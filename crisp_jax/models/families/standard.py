@@ -6,32 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from crisp_jax.models.architecture import Architecture, LayerKind
+from crisp_jax.models.architecture import Architecture, LayerKind, Sight
+from crisp_jax.models.layers import ACTIVATIONS
 
 Config = Mapping[str, Any]
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SLIDING = "sliding_attention"
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
 )
 
 
-def standard(config: Config, **features: bool) -> Architecture:
-    """A decoder whose layers are all alike. Raises NotImplementedError for a part that we lack."""
+def standard(config: Config, *, score_cap: float = 0.0, **features: Any) -> Architecture:
+    """Raises NotImplementedError for a part that we lack."""
     for key in _SIZES:
         if not config[key] > 0:
             raise ValueError(f"{key} is {config[key]}")
-    rope = config["rope_parameters"]
-    for feature, present in {
-        "quantised weights": config.get("quantization_config"),
-        "sliding-window attention": "sliding_attention" in (config.get("layer_types") or ()),
-        f"the activation {config['hidden_act']}": config["hidden_act"] != "silu",
-        f"{rope['rope_type']} rope scaling": rope["rope_type"] not in _ROPE_TYPES,
-    }.items():
-        if present:
-            raise NotImplementedError(feature)
+    if config.get("quantization_config"):
+        raise NotImplementedError("quantised weights")
+    if config["hidden_act"] not in ACTIVATIONS:
+        raise NotImplementedError(f"the activation {config['hidden_act']}")
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    frequencies, scale = _rope(rope, head_size)
+    # Llama has no window, whatever a stray key says.
+    window = (config["model_type"] != "llama" and config.get("sliding_window")) or 0
+    types = config.get("layer_types") or [_SLIDING] * config["num_hidden_layers"]
+
+    def kind(layer_type: str) -> LayerKind:
+        rope = config["rope_parameters"]
+        frequencies, scale = _rope(rope.get(layer_type, rope), head_size)
+        sight = Sight(window * (layer_type == _SLIDING), score_cap)
+        return LayerKind(tuple(frequencies.tolist()), scale, sight)
+
     return Architecture(
         vocab_size=config["vocab_size"],
         width=config["hidden_size"],
@@ -41,13 +47,16 @@ def standard(config: Config, **features: bool) -> Architecture:
         head_size=head_size,
         norm_eps=config["rms_norm_eps"],
         tied=config["tie_word_embeddings"],
-        kinds=(LayerKind(tuple(frequencies.tolist()), scale),) * config["num_hidden_layers"],
+        kinds=tuple(map(kind, types)),
+        activation=config["hidden_act"],
         **features,
     )
 
 
 def _rope(rope: Mapping[str, Any], head_size: int) -> tuple[np.ndarray, float]:
     """The rotary frequencies, and the scale of the rotation."""
+    if rope["rope_type"] not in _ROPE_TYPES:
+        raise NotImplementedError(f"{rope['rope_type']} rope scaling")
     index = np.arange(head_size // 2)
     frequencies = float(rope["rope_theta"]) ** (-2 * index / head_size)
     if rope["rope_type"] == "default":

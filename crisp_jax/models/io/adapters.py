@@ -1,4 +1,4 @@
-"""A PEFT adapter in a model's folder. Plain LoRA is merged into the weights as they are read."""
+"""PEFT's adapters. Plain LoRA is merged into the weights as they are read."""
 
 import dataclasses
 import re
@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 from pydantic import BaseModel
+from safetensors.numpy import save as serialise
 
-from crisp_jax.workdir.files import parse, read_json
+from crisp_jax.workdir.files import parse, read_json, write_json
 from data_gen.common.errors import InputError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+FOLDER = "adapter"  # In a model's folder, beside the merged weights.
 # These change what an adapter computes, and have no tensor of their own to show it.
 _OTHER_SUMS = (
     *("alpha_pattern", "alora_invocation_tokens", "arrow_config", "layer_replication"),
@@ -61,6 +64,32 @@ class Adapter(BaseModel):
             elif "lora_" in target:
                 raise unmergeable(folder, name)
         return tensors
+
+
+def write_adapter(
+    folder: epath.Path, tensors: Mapping[str, np.ndarray], scale: float, base: str
+) -> None:
+    """`tensors` are each MODULE.lora_a and MODULE.lora_b, and any classifier's score.weight."""
+    firsts = {n.removesuffix(".lora_a"): t for n, t in tensors.items() if n.endswith(".lora_a")}
+    rank, has_head = len(next(iter(firsts.values()))), "score.weight" in tensors
+    renamed = {
+        "base_model.model." + re.sub(r"lora_(.)$", lambda m: f"lora_{m[1].upper()}.weight", n): t
+        for n, t in tensors.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / WEIGHTS_FILE).write_bytes(serialise(renamed, metadata={"format": "pt"}))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if has_head else "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "target_modules": sorted({module.rpartition(".")[2] for module in firsts}),
+        "layers_to_transform": sorted({int(module.split(".")[2]) for module in firsts}),
+        "modules_to_save": ["score"] if has_head else None,
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG_FILE, config)
 
 
 def unmergeable(folder: Path, feature: str) -> InputError:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,11 +13,14 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from crisp_jax.models.chat import Chat
 from crisp_jax.models.decoder import Decoder, Tuning
-from crisp_jax.models.families import family, read_architecture
+from crisp_jax.models.families import class_name, read_architecture
+from crisp_jax.models.io import adapters
 from crisp_jax.models.io.adapters import Adapter
+from crisp_jax.models.io.layouts import text_config
 from crisp_jax.models.io.older import config_for_both, save_tokenizer
 from crisp_jax.models.io.sources import fetch_model
-from crisp_jax.models.io.weights import WeightFiles, load_weights, save_weights
+from crisp_jax.models.io.weights import WeightFiles, load_weights, save_adapter, save_weights
+from crisp_jax.models.templates import template_for
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.workdir.files import parse, read_json, write_json
@@ -50,10 +54,13 @@ class _Ends(BaseModel):
 
 
 class ModelFolder:
-    """A model by folder, `gs://` path or hub name. Weights are fetched only when asked for."""
+    """A model by folder, `gs://` path or hub name. Weights are fetched only when asked for.
 
-    def __init__(self, name: epath.PathLike) -> None:
-        self.name = str(name)
+    `chat_template` replaces its own, or gives a base model one. What is saved from it keeps that.
+    """
+
+    def __init__(self, name: epath.PathLike, chat_template: str = "") -> None:
+        self.name, self._chat_template = str(name), chat_template
         self.path = fetch_model(self.name, weights=False)
         self._base, stored = self.name, self.path / "config.json"
         adapter = Adapter.in_folder(self.path)
@@ -61,6 +68,7 @@ class ModelFolder:
             self._base = adapter.base_model_name_or_path
             stored = fetch_model(self._base, weights=False) / "config.json"
         self._base_path, self.config = stored.parent, read_json(stored) if stored.exists() else {}
+        self.config = text_config(self.config)
         if adapter and adapter.task_type == "SEQ_CLS":  # Its head says how many labels it has.
             self.config |= {"architectures": ["ForSequenceClassification"]} if self.config else {}
         if "model_type" not in self.config:
@@ -116,6 +124,8 @@ class ModelFolder:
                 "Save one into its folder with the tokenizer's save_pretrained."
             ) from error
         tokenizer.init_kwargs.pop("auto_map", None)  # No code goes into a folder that we save.
+        if self._chat_template:
+            tokenizer.chat_template = template_for(tokenizer, self._chat_template)
         chat, rows = Chat(tokenizer), self.arch.vocab_size
         # Weights may be padded, and may lack a control token that no exchange holds.
         ordinary = set(tokenizer.get_vocab().values()) - chat.control_ids
@@ -182,6 +192,9 @@ class ModelFolder:
 
         on_leader(clear)
         save_weights(model, folder, dtype=dtype)
+        if model.has_adapters and model.arch.layers == self.arch.layers:
+            base = os.path.abspath(self.path) if self.path == Path(self.name) else self.name
+            save_adapter(model, folder / adapters.FOLDER, base)
         on_leader(lambda: self._write_description(folder, model, notes, dtype))
 
     def _write_description(
@@ -190,8 +203,7 @@ class ModelFolder:
         labels = 0 if model.score is None else model.score.weight.shape[0]
         dropped = ("torch_dtype", "id2label", "label2id", "num_labels", "auto_map")
         config = {key: value for key, value in self.config.items() if key not in dropped}
-        task = "SequenceClassification" if labels else "CausalLM"
-        kind = f"{family(config['model_type']).NAME}For{task}"
+        kind = class_name(config["model_type"], is_classifier=bool(labels))
         config |= {"architectures": [kind], "dtype": dtype, "num_hidden_layers": model.arch.layers}
         if config.get("layer_types"):
             config["layer_types"] = config["layer_types"][: model.arch.layers]

@@ -14,7 +14,11 @@ def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
     from transformers import AutoConfig
 
     rope = dict(AutoConfig.for_model(**config).to_dict()["rope_parameters"])
-    older = {"rope_theta": rope.pop("rope_theta")}
+    older = {}
+    if "full_attention" in rope:  # Gemma 3 has one for each kind of layer.
+        older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = dict(rope["full_attention"])
+    older["rope_theta"] = rope.pop("rope_theta")
     older["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     return {key: value for key, value in config.items() if key != "rope_parameters"} | older
 

@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialise
 
 from crisp_jax.models.architecture import Architecture
-from crisp_jax.models.decoder import Decoder, map_weights, named_weights
-from crisp_jax.models.io import adapters
+from crisp_jax.models.decoder import Decoder, map_weights, named_weights, split_trained
+from crisp_jax.models.io import adapters, layouts
 from crisp_jax.models.io.adapters import Adapter
-from crisp_jax.parallel.hosts import is_leader, to_host
+from crisp_jax.parallel.hosts import is_leader, on_leader, to_host
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.workdir.files import parse, read_json
 from data_gen.common.errors import InputError
@@ -43,10 +43,11 @@ class WeightFiles:
             names = set(index.weight_map.values())
         self.tensors: dict[str, Any] = {}
         for name in sorted(names):
-            self.tensors |= _open(folder / name)
+            self.tensors |= layouts.text_tensors(_open(folder / name))
         if adapter := Adapter.in_folder(self.folder):
             own = _open(self.folder / adapters.WEIGHTS_FILE)
             self.tensors = adapter.applied(self.tensors, own, self.folder)
+        self.tensors = layouts.with_experts_stacked(self.tensors)
 
     def check(self, arch: Architecture, labels: int) -> None:
         """Refuses tensors that the config has no place for, or that it needs and are not there."""
@@ -90,7 +91,8 @@ class WeightFiles:
         """A hash of every tensor's first rows: enough to tell one training run from another."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
-            rows = tensor[: min(4, tensor.get_shape()[0])]
+            shape = tensor.get_shape()
+            rows = tensor[:, :1, :] if len(shape) == 3 else tensor[: min(4, shape[0])]
             digest.update(name.encode() + rows.astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
 
@@ -178,10 +180,22 @@ def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") 
         (folder / INDEX_FILE).unlink(missing_ok=True)
 
 
+def save_adapter(model: Decoder, folder: epath.Path, base: str) -> None:
+    """Writes the trained weights of a model with LoRA, as PEFT does. Every host must call it."""
+    trained = to_host(split_trained(model)[0])
+    tensors = {
+        stored: np.ascontiguousarray(value[i] if name.startswith("stacks.") else value)
+        for name, value in trained.items()
+        for i, stored in enumerate(_stored_names(model, name))
+    }
+    scale = model.stacks[-1].self_attn.q_proj.lora_scale
+    on_leader(lambda: adapters.write_adapter(folder, tensors, scale, base))
+
+
 def _stored_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
     """Fetches one kind of weight at a time, so that no host holds the whole model."""
     weights = {name: v.get_value() for name, v in named_weights(model).items()}
-    scale = model.stacks[-1].mlp.up_proj.lora_scale
+    scale = model.stacks[-1].self_attn.q_proj.lora_scale
     for name, value in weights.items():
         if ".lora_" in name:
             continue
@@ -192,7 +206,7 @@ def _stored_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
             tensor = to_host(value[i]) if whole is None else whole[i] if stacked else whole
             if a is not None and b is not None:
                 tensor = tensor.astype(np.float32) + scale * b[i] @ a[i]
-            yield stored, np.asarray(tensor)
+            yield from layouts.as_stored(stored, np.asarray(tensor))
 
 
 def _stored_names(model: Decoder, name: str) -> list[str]:

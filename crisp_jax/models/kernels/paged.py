@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.kernels.softmax import MASKED, Partial, product
+from crisp_jax.models.kernels.softmax import MASKED, Partial, capped, product
 
 
 def read_pages(
@@ -13,11 +13,14 @@ def read_pages(
     values: Float[Array, "pages Hkv L K"],
     table: Int[Array, "W most"],
     length: Int[Array, " W"],
+    skipped: Int[Array, "W Q"] | None = None,
     *,
     together: int,
+    cap: float = 0.0,
 ) -> Partial:
     """Each of W owners' scaled queries against the first `length` tokens of its pages.
 
+    A query does not see the first `skipped` of them.
     Owners go `together` at a time, as far as the longest of them, so neighbours should be alike.
     """
     W, L = len(q), keys.shape[2]
@@ -33,8 +36,11 @@ def read_pages(
             left = own_length - j * L
             page = jnp.where(left > 0, own_table[:, j], 0)
             filled = jnp.arange(L) < left[:, None, None, None]
+            if skipped is not None:
+                own = jax.lax.dynamic_slice_in_dim(skipped, first, together)
+                filled &= j * L + jnp.arange(L) >= own[:, None, :, None]
             k, v = (x.at[page].get(mode="promise_in_bounds") for x in (keys, values))
-            return seen.extend(jnp.where(filled, product(own_q, k.mT), MASKED), v)
+            return seen.extend(jnp.where(filled, capped(product(own_q, k.mT), cap), MASKED), v)
 
         seen = jax.lax.fori_loop(0, -(-own_length.max() // L), one_page, Partial.empty(own_q.shape))
         return jax.tree.map(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.kernels.softmax import MASKED, Partial
+from crisp_jax.models.kernels.softmax import MASKED, Partial, capped
 
 _SUBLANES, _LANES = 8, 128
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -19,10 +19,15 @@ def read_pages(
     values: Float[Array, "pages Hkv L K"],
     table: Int[Array, "W most"],
     length: Int[Array, " W"],
+    skipped: Int[Array, "W Q"] | None = None,
     *,
     interpret: bool,
+    cap: float = 0.0,
 ) -> Partial:
-    """Each of W owners' scaled queries against the first `length` tokens of its pages."""
+    """Each of W owners' scaled queries against the first `length` tokens of its pages.
+
+    A query does not see the first `skipped` of them.
+    """
     from jax.experimental import pallas as pl  # Slow to import.
     from jax.experimental.pallas import tpu as pltpu
 
@@ -34,11 +39,11 @@ def read_pages(
     number = item - (ends + -length // L)[owner]
     page = table.at[owner, number].get(mode="clip")
 
-    def kernel(
-        _: Any, __: Any, number: Any, left: Any, q: Any, k: Any, v: Any, *outputs: Any
-    ) -> None:
+    more = [] if skipped is None else [jnp.pad(skipped, ((0, 0), (0, rows - Q)))[..., None]]
+
+    def kernel(_: Any, __: Any, number: Any, left: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
         """An owner's outputs stay in the core's memory while its pages go by."""
-        mixed, top, total = outputs
+        *unseen, mixed, top, total = rest
         i = pl.program_id(0)
 
         @pl.when(number[i] == 0)
@@ -46,9 +51,12 @@ def read_pages(
             mixed[...], total[...] = jnp.zeros(mixed.shape), jnp.zeros(total.shape)
             top[...] = jnp.full(top.shape, MASKED / 2, jnp.float32)
 
-        filled = jax.lax.broadcasted_iota(jnp.int32, (rows, L), 1) < left[i]
+        places = jax.lax.broadcasted_iota(jnp.int32, (rows, L), 1)
+        filled = places < left[i]
+        if unseen:
+            filled &= number[i] * L + places >= unseen[0][...]
         for h in range(Hkv):
-            scores = jnp.where(filled, _dot("qk,lk->ql", q[h], k[h]), MASKED)
+            scores = jnp.where(filled, capped(_dot("qk,lk->ql", q[h], k[h]), cap), MASKED)
             new_top = jnp.maximum(top[h], scores.max(1, keepdims=True))
             weights, old = jnp.exp(scores - new_top[:, :1]), jnp.exp(top[h] - new_top)
             mixed[h] = old[:, :1] * mixed[h] + _dot("ql,lk->qk", weights.astype(v.dtype), v[h])
@@ -59,6 +67,7 @@ def read_pages(
         return pl.BlockSpec((None, Hkv, rows, width), lambda i, owner, *_: (owner[i], 0, 0, 0))
 
     of_page = pl.BlockSpec((None, Hkv, L, K), lambda i, _, page, *__: (page[i], 0, 0, 0))
+    of_query = pl.BlockSpec((None, rows, 1), lambda i, owner, *_: (owner[i], 0, 0))
     widths = K, _LANES, _LANES
     mixed, top, total = pl.pallas_call(
         kernel,
@@ -66,7 +75,7 @@ def read_pages(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
             grid=(jnp.maximum(ends[-1], 1),),
-            in_specs=[of_owner(K), of_page, of_page],
+            in_specs=[of_owner(K), of_page, of_page, *[of_query] * len(more)],
             out_specs=[of_owner(width) for width in widths],
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
@@ -74,7 +83,7 @@ def read_pages(
         interpret=interpret,
     )(
         *(owner, page, number, length[owner] - number * L),
-        *(jnp.pad(q, ((0, 0), (0, 0), (0, rows - Q), (0, 0))), keys, values),
+        *(jnp.pad(q, ((0, 0), (0, 0), (0, rows - Q), (0, 0))), keys, values, *more),
     )
     found = Partial(mixed[:, :, :Q], top[:, :, :Q, 0], total[:, :, :Q, 0])
     # The outputs of an owner with no page were never written.

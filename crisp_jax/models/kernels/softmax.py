@@ -38,6 +38,15 @@ class Partial(NamedTuple):
         return self.mixed / jnp.where(self.total > 0, self.total, 1)[..., None]
 
 
+def capped(scores: Array, cap: float) -> Array:
+    return cap * jnp.tanh(scores / cap) if cap else scores
+
+
+def cap_slope(after: Array, cap: float) -> Array:
+    """The derivative of `capped`, from its result. It is 0 at a masked score."""
+    return 1 - jnp.clip(after / cap, -1, 1) ** 2
+
+
 def product(a: Float[Array, "... M K"], b: Float[Array, "... K N"]) -> Float[Array, "... M N"]:
     """a @ b in f32, computed in the precision of `b`."""
     return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=jnp.float32)

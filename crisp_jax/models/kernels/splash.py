@@ -29,6 +29,7 @@ def splash_attention(
     in_prompt: Bool[Array, " T"],
     *,
     interpret: bool,
+    cap: float = 0.0,
 ) -> Float[Array, "T H K"]:
     """`q` is already scaled. Off a TPU the kernel is interpreted, for tests."""
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
@@ -59,7 +60,7 @@ def splash_attention(
         mask_value=MASKED,
         is_mqa=False,
         save_residuals=False,
-        attn_logits_soft_cap=None,
+        attn_logits_soft_cap=cap or None,
         residual_checkpoint_name=ATTENTION_OUTPUT,
         interpret=interpret,
     )

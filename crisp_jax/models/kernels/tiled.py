@@ -14,7 +14,14 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from crisp_jax.models.kernels.softmax import ATTENTION_OUTPUT, MASKED, Partial, product
+from crisp_jax.models.kernels.softmax import (
+    ATTENTION_OUTPUT,
+    MASKED,
+    Partial,
+    cap_slope,
+    capped,
+    product,
+)
 from crisp_jax.models.pack import Spans
 
 State = TypeVar("State")
@@ -37,6 +44,7 @@ def tiled_attention(
     *,
     tile: int,
     width: int,
+    cap: float = 0.0,
 ) -> Float[Array, "T H K"]:
     """`q` is already scaled. A block has `tile` queries, and a window `width` keys."""
     (T, H, K), Hkv, tile = q.shape, k.shape[1], min(tile, len(q))
@@ -52,14 +60,20 @@ def tiled_attention(
         *jax.tree.map(lambda x: x.reshape(-1, tile), (places, spans)),
     )
     blocks = blocks._replace(q=blocks.q.reshape(len(blocks.q), Hkv, -1, K))
-    mixed = _attend(min(width, T), blocks, padded(k).swapaxes(0, 1), padded(v).swapaxes(0, 1))
+    mixed = _attend(min(width, T), cap, blocks, padded(k).swapaxes(0, 1), padded(v).swapaxes(0, 1))
     return mixed.reshape(-1, H, tile, K).swapaxes(1, 2).reshape(-1, H, K)[:T]
 
 
 def window_counts(places: Int[Array, " Q"], spans: Spans, width: int) -> tuple[Array, Array]:
     """How many windows a block reads: of its first token's prompt, and of the stretch."""
-    prompt, stretch = spans.prompt_end[0] - spans.prompt_start[0], places[-1] + 1 - spans.start[0]
+    prompt, stretch = spans.prompt_end[0] - _prompt_start(spans), places[-1] + 1 - spans.start[0]
     return -(-prompt // width), -(-stretch // width)
+
+
+def _prompt_start(spans: Spans) -> Array:
+    """Under a sliding window, a later response's first tokens see further back than the block's."""
+    is_same = spans.prompt_end == spans.prompt_end[0]
+    return jnp.where(is_same, spans.prompt_start, spans.prompt_start[0]).min()
 
 
 def _over_windows(
@@ -68,14 +82,16 @@ def _over_windows(
     block: _Block,
     k: Array,
     width: int,
+    cap: float,
 ) -> State:
     """Folds `visit(state, window of, the window's start, scores)` over what the block sees."""
     q, places, spans = block
     tile, (in_prompt, in_stretch) = len(places), window_counts(places, spans, width)
+    prompt_start = _prompt_start(spans)
 
     def one(i: Array, state: State) -> State:
         is_prompt = i < in_prompt
-        first = jnp.where(is_prompt, spans.prompt_start[0], spans.start[0] - in_prompt * width)
+        first = jnp.where(is_prompt, prompt_start, spans.start[0] - in_prompt * width)
         first += i * width
         end = jnp.where(is_prompt, spans.prompt_end[0], k.shape[1])
         at = jnp.minimum(first, k.shape[1] - width)
@@ -86,26 +102,26 @@ def _over_windows(
         window = functools.partial(
             jax.lax.dynamic_slice_in_dim, start_index=at, slice_size=width, axis=1
         )
-        scores = product(q, window(k).mT)
+        scores = capped(product(q, window(k).mT), cap)
         scores = (scores.reshape(-1, tile, width) + bias).reshape(scores.shape)
         return visit(state, window, at, scores)
 
     return jax.lax.fori_loop(0, in_prompt + in_stretch, one, state)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
-    width: int, blocks: _Block, k: Float[Array, "Hkv T K"], v: Float[Array, "Hkv T K"]
+    width: int, cap: float, blocks: _Block, k: Float[Array, "Hkv T K"], v: Float[Array, "Hkv T K"]
 ) -> Array:
-    return _forward(width, blocks, k, v)[0]
+    return _forward(width, cap, blocks, k, v)[0]
 
 
-def _forward(width: int, blocks: _Block, k: Array, v: Array) -> tuple[Array, tuple]:
+def _forward(width: int, cap: float, blocks: _Block, k: Array, v: Array) -> tuple[Array, tuple]:
     def visit(seen: Partial, window: Callable, _: Array, scores: Array) -> Partial:
         return seen.extend(scores, window(v))
 
     def one_block(block: _Block) -> tuple[Array, Array]:
-        seen = _over_windows(visit, Partial.empty(block.q.shape), block, k, width)
+        seen = _over_windows(visit, Partial.empty(block.q.shape), block, k, width, cap)
         return seen.mean.astype(v.dtype), seen.top + jnp.log(seen.total)
 
     mixed, normaliser = (
@@ -114,7 +130,7 @@ def _forward(width: int, blocks: _Block, k: Array, v: Array) -> tuple[Array, tup
     return mixed, (blocks, k, v, mixed, normaliser)
 
 
-def _backward(width: int, saved: tuple, d_mixed: Array) -> tuple[_Block, Array, Array]:
+def _backward(width: int, cap: float, saved: tuple, d_mixed: Array) -> tuple[_Block, Array, Array]:
     blocks, k, v, mixed, normaliser = saved
 
     def one_block(sums: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
@@ -126,6 +142,7 @@ def _backward(width: int, saved: tuple, d_mixed: Array) -> tuple[_Block, Array, 
             dq, dk, dv = grads
             weights = jnp.exp(scores - normaliser[..., None])
             d_scores = weights * (product(d_mixed, window(v).mT) - expected[..., None])
+            d_scores = d_scores * cap_slope(scores, cap) if cap else d_scores
 
             def add(total: Array, turned: Array, by_key: Array) -> Array:
                 part = product(turned, by_key.astype(turned.dtype))
@@ -135,7 +152,7 @@ def _backward(width: int, saved: tuple, d_mixed: Array) -> tuple[_Block, Array, 
             dq += product(d_scores, window(k))
             return dq, add(dk, q_turned, d_scores), add(dv, d_turned, weights)
 
-        dq, dk, dv = _over_windows(visit, (jnp.zeros(block.q.shape), *sums), block, k, width)
+        dq, dk, dv = _over_windows(visit, (jnp.zeros(block.q.shape), *sums), block, k, width, cap)
         return (dk, dv), dq.astype(k.dtype)
 
     expected = jnp.sum(d_mixed.astype(float) * mixed, -1)

@@ -1,7 +1,7 @@
 """GRPO's three compiled parts, sized for a config and a mesh, for a run and for a plan alike."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Int
@@ -10,16 +10,16 @@ from crisp_jax.config.training import GrpoConfig, PolicyConfig
 from crisp_jax.data.packing import Load, Packer
 from crisp_jax.models.decoder import Decoder, split_trained, with_weights
 from crisp_jax.models.memory import row_tokens
+from crisp_jax.objectives.advantages import AdvantageOptions
 from crisp_jax.objectives.grpo import LossOptions
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.json_fields import FieldTables
 from crisp_jax.sampling.automaton import Automaton
 from crisp_jax.sampling.rollout import Rollout, SamplingOptions
 from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.training.grpo.carry_over import first_carried
-from crisp_jax.training.grpo.learning import Learning, PolicyLoss
+from crisp_jax.training.grpo.learning import Learning, LossWeights, PolicyLoss
 from crisp_jax.training.grpo.scoring import Judge, RewardOptions, Scoring
 from crisp_jax.training.update import Schedule, TrainState, UpdateOptions, Updater, initial_state
 
@@ -63,11 +63,10 @@ def build_engine(
     judges: Sequence[Judge],
     tokens: Tokenisation,
     *,
-    sigmoid: Sigmoid,
     seed: int,
     steps: int,
 ) -> tuple[Engine, TrainState]:
-    """`judges` are the reward model, then any NGS. `steps` is the schedule's length."""
+    """`steps` is the schedule's length."""
     B, G, R, P = grpo.batch_size, grpo.group_size, policy.max_response_length, tokens.longest_prompt
     params, frozen = split_trained(model)
     state = initial_state(params, seed, runtime)
@@ -77,8 +76,9 @@ def build_engine(
     if grpo.kl_weight:
         reference = {n: runtime.frozen_copy(w) for n, w in params.items() if ".lora_" not in n}
     # These are traced, so a sweep over them compiles once.
-    knobs: Any = grpo.ngs_weight, grpo.kl_weight, sigmoid, Schedule(grpo.learning_rate, steps)
-    ngs_weight, kl_weight, sigmoid, schedule = runtime.replicate(knobs)
+    weights = LossWeights(grpo.kl_weight, grpo.entropy_weight or None)
+    weights, schedule = runtime.replicate((weights, Schedule(grpo.learning_rate, steps)))
+    judges = [judge._replace(sigmoid=runtime.replicate(judge.sigmoid)) for judge in judges]
     automaton, fields = runtime.replicate((tokens.automaton, tokens.fields))
     blank, scorers = Rollout.of(runtime.abstract, B, G, R), [(j.model, j.ids) for j in judges]
     resident = bytes_per_chip((state, frozen, reference, scorers, automaton, fields, blank))
@@ -105,8 +105,8 @@ def build_engine(
         )
         for j in judges
     ]
-    options = grpo.select(RewardOptions)
-    scoring = Scoring(judges, packers, automaton, fields, sigmoid, ngs_weight, options, runtime)
+    options = grpo.select(RewardOptions, advantages=grpo.select(AdvantageOptions))
+    scoring = Scoring(grpo.terms, judges, packers, automaton, fields, options, runtime)
 
     cap = grpo.importance_cap or (_STALE_IMPORTANCE_CAP if grpo.max_staleness else 0.0)
     loss = PolicyLoss(grpo.select(LossOptions, importance_cap=cap), grpo.temperature)
@@ -116,22 +116,23 @@ def build_engine(
         loss,
         packer(model, Load.of(minibatch, P, G, R), grpo.micro_batch_size, backward=True),
         reference,
-        kl_weight,
+        weights,
         automaton if policy.constrain else None,
         minibatches=B // minibatch,
         passes=grpo.updates_per_rollout,
+        mask_cut_off=grpo.mask_cut_off,
     )
     return Engine(frozen, sampler, scoring, learning, blank, resident), state
 
 
-def longest_replies(
-    policy: PolicyConfig, limits: Sequence[int], *, ngs_reads_answer: bool = False
-) -> list[int]:
-    """What the reward model and NGS are given, if they read at most `limits`."""
-    whole = policy.max_response_length
-    rationale = whole if policy.format == "json" else policy.rationale_budget or whole
-    sections = whole, whole + _TEMPLATE_ROOM if ngs_reads_answer else rationale
-    return [min(n + _TEMPLATE_ROOM, limit) for n, limit in zip(sections, limits, strict=False)]
+def longest_reply(policy: PolicyConfig, limit: int, *, is_ngs: bool, with_answer: bool) -> int:
+    """What a scorer is given, if it reads at most `limit`."""
+    longest = policy.max_response_length
+    if is_ngs and with_answer:
+        longest += _TEMPLATE_ROOM
+    elif is_ngs and policy.format != "json":
+        longest = policy.rationale_budget or longest
+    return min(longest + _TEMPLATE_ROOM, limit)
 
 
 @jax.jit(static_argnums=2)

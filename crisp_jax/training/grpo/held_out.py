@@ -1,7 +1,6 @@
 """Samples and scores held-out prompts, on the programs that training compiled."""
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from crisp_jax.data import planted
 from crisp_jax.models.decoder import Weights
-from crisp_jax.sampling.generator import read_rollout
 from crisp_jax.statistics.estimates import clustered_interval
+from crisp_jax.training.grpo.refill import Scored
+from crisp_jax.training.grpo.rows import rows_of
 from crisp_jax.training.grpo.step import GrpoStep
 from crisp_jax.training.tally import Tally
 
@@ -29,33 +29,22 @@ def sample_held_out(
     that would have changed its score and its validity.
     """
     key = step.runtime.replicate(jax.random.PRNGKey(step.seed + 1))
-    samples, B, has_ngs = [], step.grpo.batch_size, len(step.texts.judges) > 1
+    samples, B = [], step.grpo.batch_size
     for first in range(0, len(places), B):
         chosen = places[first : first + B]
         sampled = step.sample(params, key, chosen, first + np.arange(B))
         rollout = step.take(sampled.rollout, np.arange(B))
-        rewards = by_text = jax.device_get(
-            step.reward(chosen, rollout, Tally(), on_device=step.on_device)
-        )
+        rewards = step.reward(chosen, rollout, Tally(), on_device=step.on_device)
+        rows = rows_of(Scored(list(chosen), rollout, rewards), step.texts, len(chosen))
         if audit and first == 0:
             by_text = jax.device_get(step.reward(chosen, rollout, Tally(), on_device=False))
-        outputs = read_rollout(jax.device_get(rollout), step.texts.format)
-        for row, column in np.ndindex(len(chosen), len(outputs[0])):
-            example, at = dataclasses.asdict(step.texts.examples[chosen[row]]), (row, column)
-            valid = bool(rewards.valid[at])
-            sample = {key: example[key] for key in ("cluster", "culture", "norm", "prompt")}
-            sample |= outputs[row][column]._asdict() | {
-                "valid": valid,
-                "score": float(rewards.score[at]) if valid and step.texts.judges else None,
-                "reward": float(rewards.total[at]) if valid else None,
-                "grounded": float(rewards.grounded[at]) if valid and has_ngs else None,
-            }
-            if by_text is not rewards:
-                gap = abs(by_text.total[at] - rewards.total[at])
-                differs = bool(by_text.valid[at]) != valid
-                sample["retokenised_gap"] = float(gap) if valid and not differs else None
-                sample["split_differs"] = differs
-            samples.append(sample)
+            for row, total, valid in zip(
+                rows, by_text.total.flat, by_text.valid.flat, strict=False
+            ):
+                is_scored = valid and row["valid"]
+                row["retokenised_gap"] = abs(float(total) - row["reward"]) if is_scored else None
+                row["split_differs"] = bool(valid) != row["valid"]
+        samples += rows
     return samples
 
 
@@ -63,7 +52,8 @@ def summarise(samples: Sequence[Sample], *, check_planted: bool) -> dict[str, fl
     """Rewards are means over valid outputs. The planted world's checks count invalid as wrong."""
     valid = [sample for sample in samples if sample["valid"]]
     figures = {"invalid_share": 1 - len(valid) / len(samples)}
-    for name in ("reward", "grounded", "retokenised_gap"):
+    terms = [name for name in samples[0] if name.startswith("reward/")]
+    for name in ("reward", "grounded", *terms, "retokenised_gap"):
         if values := [sample[name] for sample in valid if sample.get(name) is not None]:
             figures[name] = float(np.mean(values))
     if audited := [sample for sample in samples if "split_differs" in sample]:

@@ -25,6 +25,13 @@ from crisp_jax.training.tally import Tally
 from crisp_jax.training.update import TrainState, Updater
 
 
+class LossWeights(NamedTuple):
+    """Traced, so that a sweep over them compiles once."""
+
+    kl: ArrayLike
+    entropy: ArrayLike | None = None
+
+
 class Batch(NamedTuple):
     """One round. The pack says which of the rollout's responses it holds."""
 
@@ -33,7 +40,7 @@ class Batch(NamedTuple):
     advantages: Float[Array, "B G"]
     shares: Float[Array, "B G"]
     copies: Float[Array, "B G"]
-    kl_weight: ArrayLike
+    weights: LossWeights
     old: Float[Array, "N T"] | None
     reference: Float[Array, "N T"] | None
     allowed: Allowed | None = None  # By [B, G, R], if the sampler was constrained.
@@ -53,7 +60,11 @@ class PolicyLoss:
         known = batch.advantages, batch.shares, rollout.sampled, rollout.log_probs
         fixed = batch.old, batch.reference, pack.read(batch.copies)
         targets = Targets._make([*map(pack.read, known), *fixed])
-        means = grpo_loss(log_probs, targets, batch.kl_weight, self.options)
+        kl_weight, entropy_weight = batch.weights
+        bonus = 0.0 if entropy_weight is None else entropy_weight * entropy
+        means = grpo_loss(
+            log_probs, targets, kl_weight, self.options, totals=pack.totals, bonus=bonus
+        )
         return means | {"entropy": Mean.of(entropy, targets.mask * targets.copies)}
 
 
@@ -70,10 +81,11 @@ class Learning:
     loss: PolicyLoss
     packer: Packer
     reference: Weights | None
-    kl_weight: ArrayLike
+    weights: LossWeights
     constraint: Automaton | None
     minibatches: int
     passes: int
+    mask_cut_off: bool = False
 
     def __call__(
         self,
@@ -84,13 +96,12 @@ class Learning:
         tally: Tally,
     ) -> TrainState:
         model, runtime = self.updater.model, self.packer.runtime
-        has_kl, how = self.reference is not None, self.loss.options.normalisation
-        shares, copies, lengths = _weigh(
-            rollout, advantages, self.minibatches, how, has_kl, runtime
-        )
+        needs_all = self.reference is not None or self.weights.entropy is not None
+        static = self.minibatches, self.loss.options.normalisation, needs_all, self.mask_cut_off
+        shares, copies, lengths = _weigh(rollout, advantages, *static, runtime)
         lengths, fixed = jax.device_get(lengths), self.fixed_models(state.params)
         allowed = self.constraint and _allowed(self.constraint, rollout.responses.ids, runtime)
-        weights = advantages, shares, copies
+        each = advantages, shares, copies
 
         def batch(pack: Pack) -> Batch:
             pack, ids = self.packer.on_devices(pack), rollout.responses.ids
@@ -98,7 +109,7 @@ class Learning:
             old, reference = (
                 None if m is None else _log_probs(m, pack, ids, allowed, *static) for m in fixed
             )
-            return Batch(pack, rollout, *weights, self.kl_weight, old, reference, allowed)
+            return Batch(pack, rollout, *each, self.weights, old, reference, allowed)
 
         updates = []
         for i in range(self.minibatches):
@@ -124,7 +135,7 @@ class Learning:
             log_probs = runtime.abstract("float32", pack.ids.shape, "batch")
             old, reference = (None if m is None else log_probs for m in fixed)
             batches.append(
-                Batch(pack, rollout, each, each, each, self.kl_weight, old, reference, allowed)
+                Batch(pack, rollout, each, each, each, self.weights, old, reference, allowed)
             )
         yield from self.updater.programs(state, batches)
 
@@ -137,15 +148,24 @@ class Learning:
         return old, without_adapters(with_weights(model, self.reference), merge=False)
 
 
-@jax.jit(static_argnums=(2, 3, 4, 5))
+@jax.jit(static_argnums=(2, 3, 4, 5, 6))
 def _weigh(
-    rollout: Rollout, advantages: Array, minibatches: int, how: str, has_kl: bool, runtime: Runtime
+    rollout: Rollout,
+    advantages: Array,
+    minibatches: int,
+    how: str,
+    needs_all: bool,
+    mask_cut_off: bool,
+    runtime: Runtime,
 ) -> tuple[Float[Array, "B G"], Float[Array, "B G"], Int[Array, "B G"]]:
     """Each token's share of its update, `_copies`, and the lengths of the responses to compute."""
-    by_update = rollout.sampled.reshape(-1, minibatches, *rollout.sampled.shape[1:])
+    counts = rollout.ended | (not mask_cut_off)
+    mask = rollout.sampled & counts[..., None]
+    by_update = mask.reshape(-1, minibatches, *mask.shape[1:])
     shares = jax.vmap(lambda mask: token_shares(mask, how), 1, 1)(by_update)
     copies = _copies(rollout, advantages)
-    lengths = jnp.where((has_kl | (advantages != 0)) & (copies > 0), rollout.responses.length, 0)
+    has_gradient = counts & (needs_all | (advantages != 0)) & (copies > 0)
+    lengths = jnp.where(has_gradient, rollout.responses.length, 0)
     return jax.tree.map(runtime.constrain, (shares.reshape(advantages.shape), copies, lengths))
 
 

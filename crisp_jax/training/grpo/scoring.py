@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from crisp_jax.config.rewards import CULTURE, GROUNDED, Term
 from crisp_jax.data.packing import Packer, blank_groups
 from crisp_jax.data.tokens import Tokens
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.pack import Pack
-from crisp_jax.objectives.advantages import group_advantages
+from crisp_jax.objectives.advantages import AdvantageOptions, advantages_of
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.rewards.calibration import Sigmoid, calibrate
+from crisp_jax.rewards.calibration import UNCALIBRATED, Sigmoid, calibrate
 from crisp_jax.rewards.json_fields import FieldTables, find_fields
-from crisp_jax.rewards.mixing import mix, penalise_invalid
+from crisp_jax.rewards.mixing import mix, overlong, penalise_invalid
 from crisp_jax.rewards.scorer import pack_scores
 from crisp_jax.rewards.split import IdMap, as_reply, find_sections
 from crisp_jax.sampling.automaton import Automaton
@@ -29,20 +30,21 @@ from crisp_jax.training.tally import Tally
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RewardOptions:
-    convex_mix: bool = False
     invalid_margin: float = 0.05
     invalid_penalty: float = 0.0
-    signal_threshold: float = 1e-4
-    divide_by_std: bool = True
+    overlong_share: float = 0.2
+    advantages: AdvantageOptions = AdvantageOptions()
 
 
 class Judge(NamedTuple):
-    """The reward model, which reads answers, or NGS, which reads rationales."""
+    """A reward model, which reads answers, or NGS, which reads rationales."""
 
+    name: str  # Its term's.
     model: Decoder
     ids: IdMap | None  # None on the host path.
     longest_prompt: int
     longest_reply: int
+    sigmoid: Sigmoid = UNCALIBRATED
 
 
 class Replies(NamedTuple):
@@ -53,26 +55,23 @@ class Replies(NamedTuple):
 
 
 class Rewards(NamedTuple):
-    """Only the advantages mean anything for an invalid response."""
+    """The parts and the total mean nothing for an invalid response."""
 
-    score: Float[Array, "B G"]
-    culture: Float[Array, "B G"]
-    grounded: Float[Array, "B G"]
+    parts: dict[str, Float[Array, "B G"]]  # Each term before its weight, and the raw "score".
     total: Float[Array, "B G"]
     valid: Bool[Array, "B G"]
+    ranked: Float[Array, "B G"]  # The total, with invalid responses put last.
     advantages: Float[Array, "B G"]
+    has_signal: Bool[Array, " B"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """Its judges are the reward model and then NGS, as far as it has those."""
-
+    terms: Sequence[Term]
     judges: Sequence[Judge]
     packers: Sequence[Packer]
     automaton: Automaton
     fields: FieldTables | None  # For JSON.
-    sigmoid: Sigmoid
-    ngs_weight: ArrayLike
     options: RewardOptions
     runtime: Runtime
 
@@ -88,12 +87,17 @@ class Scoring:
     def __call__(
         self,
         prompts: Sequence[Sequence[list[int]]],
+        rollout: Rollout,
         replies: Replies,
         tally: Tally,
-        extra: Mapping[str, Float[Array, "B G"]] | None = None,
+        from_text: Mapping[str, Float[Array, "B G"]] | None = None,
+        progress: float = 1.0,
     ) -> Rewards:
-        """`prompts` holds the batch's prompts for each judge, and `extra` further terms by name."""
-        scores = []
+        """`prompts` holds the batch's prompts for each judge, and `from_text` the host's terms.
+
+        `progress` is the share of the run that is done, for weights that change.
+        """
+        scores = {}
         for judge, packer, own, section in zip(
             self.judges, self.packers, prompts, replies.sections, strict=True
         ):
@@ -103,17 +107,12 @@ class Scoring:
                 found = _score(
                     found, judge.model, packer.on_devices(pack), section.ids, self.runtime
                 )
-            scores.append(found)
+            scores[judge.name] = found, judge.sigmoid
             tally.count(flops=pass_flops(judge.model, groups))
-        rewards, means = _rewards(
-            scores,
-            replies.valid,
-            extra or {},
-            self.sigmoid,
-            self.ngs_weight,
-            self.options,
-            self.runtime,
-        )
+        from_text = from_text or {}
+        weights = dict.fromkeys(from_text, 1.0) | {t.name: t.weight(progress) for t in self.terms}
+        inputs = scores, from_text, self.runtime.replicate(weights), rollout, replies.valid
+        rewards, means = _rewards(*inputs, self.options, self.runtime)
         tally.add(means)
         return rewards
 
@@ -129,9 +128,10 @@ class Scoring:
                 yield Program(_score, (found, judge.model, pack, ids, self.runtime), {})
 
     def _split_program(self, rollout: Rollout) -> Program:
-        maps, widths = [j.ids for j in self.judges], tuple(j.longest_reply for j in self.judges)
+        maps = [judge.ids for judge in self.judges]
+        shapes = tuple((judge.longest_reply, judge.name == GROUNDED) for judge in self.judges)
         return Program(
-            _split, (rollout, self.automaton, self.fields, maps, widths, self.runtime), {}
+            _split, (rollout, self.automaton, self.fields, maps, shapes, self.runtime), {}
         )
 
 
@@ -141,14 +141,14 @@ def _split(
     automaton: Automaton,
     fields: FieldTables | None,
     maps: list[IdMap],
-    widths: tuple[int, ...],
+    shapes: tuple[tuple[int, bool], ...],
     runtime: Runtime,
 ) -> Replies:
     rollout = jax.tree.map(lambda x: runtime.constrain(x, "batch"), rollout)
     found = find_fields(rollout, automaton, fields) if fields else find_sections(rollout, automaton)
     valid = found.is_well_formed & (found.answer & maps[0].visible[found.ids]).any(-1)
-    judges = enumerate(zip(maps, widths, strict=True))
-    read = [as_reply(found, *own, is_ngs=number > 0) for number, own in judges]
+    judges = zip(maps, shapes, strict=True)
+    read = [as_reply(found, ids, width, is_ngs=is_ngs) for ids, (width, is_ngs) in judges]
     sections = [Tokens(ids, length * valid) for ids, length in read]
     return jax.tree.map(runtime.constrain, Replies(sections, valid))
 
@@ -166,36 +166,42 @@ def _score(
 
 @jax.jit(static_argnums=(5, 6))
 def _rewards(
-    scores: list[Float[Array, "B G"]],
+    scores: Mapping[str, tuple[Float[Array, "B G"], Sigmoid]],
+    from_text: Mapping[str, Float[Array, "B G"]],
+    weights: Mapping[str, ArrayLike],
+    rollout: Rollout,
     valid: Bool[Array, "B G"],
-    extra: Mapping[str, Float[Array, "B G"]],
-    sigmoid: Sigmoid,
-    ngs_weight: ArrayLike,
     options: RewardOptions,
     runtime: Runtime,
 ) -> tuple[Rewards, dict[str, Mean]]:
-    score, grounded, *_ = *scores, jnp.zeros(valid.shape), jnp.zeros(valid.shape)
-    culture = calibrate(score, sigmoid) if scores else score
-    total = mix(culture, grounded, ngs_weight, convex=options.convex_mix) + sum(extra.values())
-    valid &= jnp.isfinite(total)
-    advantages = group_advantages(
-        penalise_invalid(
-            total, valid, margin=options.invalid_margin, penalty=options.invalid_penalty
-        ),
-        threshold=options.signal_threshold,
-        divide_by_std=options.divide_by_std,
-    )
-
-    parts = {"reward": total} | {f"reward/{name}": term for name, term in extra.items()}
-    parts |= {"reward/culture": culture, "reward/score": score} if scores else {}
-    parts |= {"reward/grounded": grounded} if scores[1:] else {}
-    means = {name: Mean.of(values, valid) for name, values in parts.items()}
-    for name, values in parts.items():
-        means[f"{name}/spread"] = Mean.of(values.std(-1, where=valid), valid.sum(-1) > 1)
-    means |= {
-        "saturated_share": Mean.of(sigmoid.enabled & (abs(culture - 0.5) > 0.49), valid),
-        "invalid_share": Mean((~valid).sum(), valid.size),
-        "no_signal_share": Mean((advantages == 0).all(-1).sum(), len(valid)),
+    used = rollout.responses.length / rollout.responses.ids.shape[-1]
+    plain = {
+        "length": -used,
+        "overlong": overlong(used, options.overlong_share),
+        "format": valid.astype(float),
     }
-    rewards = Rewards(score, culture, grounded, total, valid, advantages)
+    terms = {name: calibrate(*own) for name, own in scores.items()} | dict(from_text)
+    terms |= {name: values for name, values in plain.items() if name in weights}
+    total = mix(terms, weights)
+    valid &= jnp.isfinite(total)
+    # Every valid response has the format's term, so it counts as what an invalid one lacks.
+    margin = options.invalid_margin + jnp.maximum(weights.get("format", 0), 0)
+    ranked = penalise_invalid(total, valid, margin=margin, penalty=options.invalid_penalty)
+    advantages = advantages_of(ranked, options.advantages)
+    has_signal = (advantages != 0).any(-1)
+
+    means = {
+        "invalid_share": Mean((~valid).sum(), valid.size),
+        "no_signal_share": Mean((~has_signal).sum(), len(valid)),
+    }
+    if CULTURE in scores:
+        terms["score"], sigmoid = scores[CULTURE]
+        is_saturated = sigmoid.enabled & (abs(terms[CULTURE] - 0.5) > 0.49)
+        means["saturated_share"] = Mean.of(is_saturated, valid)
+    for name, values in ({"reward": total} | {f"reward/{k}": v for k, v in terms.items()}).items():
+        means[name] = Mean.of(values, valid)
+        means[f"{name}/spread"] = Mean.of(values.std(-1, where=valid), valid.sum(-1) > 1)
+    if "format" in terms:
+        means["reward/format"] = Mean(valid.sum(), valid.size)
+    rewards = Rewards(terms, total, valid, ranked, advantages, has_signal)
     return jax.tree.map(runtime.constrain, rewards), means

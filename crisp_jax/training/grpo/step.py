@@ -1,7 +1,7 @@
 """One GRPO step. The host reads lengths, to plan the work; ids and rewards stay on the devices."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.sampling.sampler import Sampled
 from crisp_jax.training.grpo import carry_over
 from crisp_jax.training.grpo.engine import Engine, group_keys
+from crisp_jax.training.grpo.refill import Scored, refill_places, refilled
 from crisp_jax.training.grpo.scoring import Rewards
 from crisp_jax.training.grpo.text import Texts
 from crisp_jax.training.tally import Tally
@@ -40,12 +41,18 @@ class GrpoStep:
         scenes = [scene_of(example) for example in texts.examples if by_scene]
         self._stream: Any = example_stream(training, seed, scenes)
 
-    def __call__(self, state: TrainState, step: int) -> tuple[TrainState, Tally]:
+    def __call__(
+        self, state: TrainState, step: int, show: Callable[[int, Scored], None] | None = None
+    ) -> tuple[TrainState, Tally]:
         """Sample, score, mix, advantages, update. `step` is the number of steps taken so far."""
         tally = Tally()
         state, chosen, rollout = self.next_groups(state, step, tally)
-        progress = step / max(self._steps - 1, 1)
-        rewards = self.reward(chosen, rollout, tally, on_device=self.on_device, progress=progress)
+        batch = self._scored(chosen, rollout, step, tally)
+        if self.grpo.dynamic_sampling:
+            batch = self._refilled(batch, state, step, tally)
+        if show:
+            show(step + 1, batch)
+        chosen, rollout, rewards = batch
         prompts = self.texts.prompts.of(chosen).policy
         state = self.engine.learning(state, prompts, rollout, rewards.advantages, tally)
         tally.count(responses=(step + 1) * rewards.advantages.size)
@@ -74,11 +81,12 @@ class GrpoStep:
     ) -> Rewards:
         """`progress` is the share of the run that is done, for weights that change."""
         texts, scoring, replicate = self.texts, self.engine.scoring, self.runtime.replicate
-        needs_text = texts.has_own_rewards or not on_device
+        needs_text = texts.rewards or not on_device
         outputs = read_rollout(jax.device_get(rollout), texts.format) if needs_text else []
         replies = scoring.split(rollout) if on_device else replicate(texts.replies(outputs))
-        extra: Any = replicate(texts.own_rewards(chosen, outputs, progress)) if outputs else {}
-        return scoring(texts.prompts.of(chosen, len(rollout.ended)).judges, replies, tally, extra)
+        own: Any = replicate(texts.own_rewards(chosen, outputs)) if texts.rewards else {}
+        prompts = texts.prompts.of(chosen, len(rollout.ended)).judges
+        return scoring(prompts, rollout, replies, tally, own, progress)
 
     def programs(self, state: TrainState) -> Iterator[Program]:
         return itertools.chain(*self.engine.programs(state).values())
@@ -104,10 +112,32 @@ class GrpoStep:
             rollout = self.take(rollout, trained)
             chosen, lengths = chosen[trained], lengths[trained]
             tally.add({"staleness": Mean(flight.ages[trained].sum(), B)})
+        self._count(chosen.tolist(), lengths, effort, tally)
+        return state, chosen.tolist(), rollout
 
-        groups = blank_groups(self.texts.prompts.of(chosen.tolist()).policy, lengths)
+    def _scored(self, chosen: list[int], rollout: Rollout, step: int, tally: Tally) -> Scored:
+        progress = step / max(self._steps - 1, 1)
+        rewards = self.reward(chosen, rollout, tally, on_device=self.on_device, progress=progress)
+        return Scored(chosen, rollout, rewards)
+
+    def _refilled(self, batch: Scored, state: TrainState, step: int, tally: Tally) -> Scored:
+        B, options = self.grpo.batch_size, self.engine.scoring.options.advantages
+        tally.count(refills=0)
+        for places in refill_places(step, B, self.grpo.max_refills):
+            if batch.has_signal.all():
+                break
+            chosen = [self._stream[place] for place in places.tolist()]
+            rollout, lengths, _, effort = self.sample(state.params, state.key, chosen, places)
+            self._count(chosen, lengths[:B], effort, tally)
+            more = self._scored(chosen, self.take(rollout, np.arange(B)), step, tally)
+            batch = refilled(batch, more, options, self.runtime)
+            tally.count(refills=1)
+        tally.add({"unfilled_share": Mean((~batch.has_signal).sum(), B)})
+        return batch
+
+    def _count(self, chosen: list[int], lengths: np.ndarray, effort: Any, tally: Tally) -> None:
+        groups = blank_groups(self.texts.prompts.of(chosen).policy, lengths)
         flops = pass_flops(self.engine.model, groups)
         tally.count(tokens=real_tokens(groups), flops=flops, rebuilt_tokens=effort.rebuilt)
         idle = Mean(effort.decoded - effort.drawn, effort.decoded)
         tally.add({"length": Mean(lengths.sum(), lengths.size), "idle_slot_share": idle})
-        return state, chosen.tolist(), rollout

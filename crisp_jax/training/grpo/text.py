@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crisp_jax.config.rewards import CULTURE, GROUNDED
 from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data.culture import told
 from crisp_jax.data.examples import Example
@@ -13,13 +14,13 @@ from crisp_jax.data.token_store import TokenStore
 from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.io.folder import ModelFolder
-from crisp_jax.rewards.functions import JudgedReward, RewardFunction, call_reward
+from crisp_jax.rewards.functions import TextReward
 from crisp_jax.rewards.grounding import JOINT, grounding_prompt, grounding_reply
 from crisp_jax.rewards.json_fields import build_tables
 from crisp_jax.rewards.scorer import scorer_limits
 from crisp_jax.rewards.split import IdMap, build_id_map
 from crisp_jax.sampling.format import Format, Output
-from crisp_jax.training.grpo.engine import Tokenisation, longest_replies
+from crisp_jax.training.grpo.engine import Tokenisation, longest_reply
 from crisp_jax.training.grpo.scoring import Replies
 
 
@@ -40,13 +41,13 @@ class Prompts(NamedTuple):
 
 
 def _scoring_prompt(name: str, scorer: ModelFolder, example: Example) -> EncodedGroup:
-    text = example.prompt if name == "rm" else grounding_prompt(str(example.prompt), example.norm)
+    text = example.prompt if name != "ngs" else grounding_prompt(str(example.prompt), example.norm)
     ids = scorer.chat.scoring_prompt(text)
     return EncodedGroup(scorer.chat.cut_prompt(ids, scorer_limits(scorer)[0]), [])
 
 
 class Texts:
-    """The examples, as the policy and its judges (the reward model, then NGS) are given them.
+    """The examples, as the policy and its judges are given them. Those go by their terms' names.
 
     `readings` is `Run.readings`. Without it, the judges read neither the culture nor the answer.
     """
@@ -56,20 +57,25 @@ class Texts:
         examples: Sequence[Example],
         settings: PolicyConfig,
         policy: ModelFolder,
-        judges: Sequence[ModelFolder],
-        extra_rewards: Sequence[RewardFunction] = (),
+        judges: Mapping[str, ModelFolder],
+        rewards: Sequence[TextReward] = (),
         *,
         readings: Mapping[str, Mapping[str, bool]] | None = None,
-        rubrics: JudgedReward | None = None,
         tokens: TokenStore | None = None,
     ) -> None:
-        self.examples, self.policy, self.judges = examples, policy, judges
-        self._settings, self._extra_rewards, self._rubrics = settings, extra_rewards, rubrics
-        self.has_own_rewards = bool(extra_rewards or rubrics)
+        self.examples, self.policy, self.judges, self.rewards = examples, policy, judges, rewards
+        self._settings = settings
         self.format = Format(policy.chat, settings.format, settings.instruction)
         self._with_answer = bool(readings and readings["ngs"]["answer"])
-        limits = [scorer_limits(folder)[1] for folder in judges]
-        self.longest_replies = longest_replies(settings, limits, ngs_reads_answer=self._with_answer)
+        self.longest_replies = [
+            longest_reply(
+                settings,
+                scorer_limits(folder)[1],
+                is_ngs=name == GROUNDED,
+                with_answer=self._with_answer,
+            )
+            for name, folder in judges.items()
+        ]
         tokens, limit = tokens or TokenStore(), settings.max_prompt_length
         asked = tokens(
             lambda example: self.format.encode_prompt(example.prompt, limit),
@@ -78,8 +84,11 @@ class Texts:
         )
         self.cut_count = sum(group.cut for group in asked)
         self.prompts = Prompts([group.prompt for group in asked], [])
-        for name, folder in zip(("rm", "ngs"), judges, strict=False):
-            own = told(examples, bool(readings and readings[name]["culture"]), name)
+        for term, folder in judges.items():
+            name, is_told = "ngs" if term == GROUNDED else "rm", folder.reads("culture")
+            if term in (CULTURE, GROUNDED):
+                is_told = bool(readings and readings[name]["culture"])
+            own = told(examples, is_told, name)
             how = name, folder.chat.fingerprint, scorer_limits(folder)[0]
             groups = tokens(functools.partial(_scoring_prompt, name, folder), own, "prompts", *how)
             self.prompts.judges.append([group.prompt for group in groups])
@@ -93,10 +102,10 @@ class Texts:
         return Tokenisation(end_ids, format.separator_ids, automaton, longest, fields)
 
     def id_maps(self) -> list[IdMap | None]:
-        joints = "", JOINT if self._with_answer else ""
+        V, joint = self.policy.arch.vocab_size, JOINT * self._with_answer
         return [
-            build_id_map(self.format, folder.chat, self.policy.arch.vocab_size, joint)
-            for folder, joint in zip(self.judges, joints, strict=False)
+            build_id_map(self.format, folder.chat, V, joint * (name == GROUNDED))
+            for name, folder in self.judges.items()
         ]
 
     def replies(self, outputs: list[list[Output]]) -> Replies:
@@ -108,9 +117,8 @@ class Texts:
             grounding_reply(o.rationale, o.answer if self._with_answer else None) for o in flat
         ]
         sections = []
-        for folder, texts, width in zip(
-            self.judges, (answers, reasons), self.longest_replies, strict=False
-        ):
+        for (name, folder), width in zip(self.judges.items(), self.longest_replies, strict=True):
+            texts = reasons if name == GROUNDED else answers
             ids, length = pad_tokens(folder.chat.encode_replies(texts, width), valid.size, width)
             sections.append(
                 Tokens(ids.reshape(*valid.shape, width), length.reshape(valid.shape) * valid)
@@ -118,15 +126,10 @@ class Texts:
         return Replies(sections, valid)
 
     def own_rewards(
-        self, chosen: Sequence[int], outputs: list[list[Output]], progress: float
+        self, chosen: Sequence[int], outputs: list[list[Output]]
     ) -> dict[str, np.ndarray]:
         """The terms that are made from text. Groups past the chosen ones are padding, and get 0."""
         examples, groups = [self.examples[i] for i in chosen], outputs[: len(chosen)]
-        terms = self._rubrics(examples, groups, progress) if self._rubrics else {}
-        if self._extra_rewards:
-            flat = [output for group in groups for output in group]
-            repeated = [example for example in examples for _ in groups[0]]
-            values = [call_reward(fn, repeated, flat) for fn in self._extra_rewards]
-            terms["extra"] = np.sum(values, 0, np.float32).reshape(len(chosen), -1)
+        terms = {k: v for reward in self.rewards for k, v in reward(examples, groups).items()}
         padding = (0, len(outputs) - len(chosen)), (0, 0)
         return {name: np.pad(term, padding) for name, term in terms.items()}

@@ -1,10 +1,11 @@
-"""Trains a policy by GRPO, against a calibrated reward model and NGS."""
+"""Trains a policy by GRPO, against the terms of `grpo.rewards`."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,28 +13,32 @@ from etils import epath
 
 from crisp_jax.config.training import CalibrationConfig, GrpoConfig, PolicyConfig
 from crisp_jax.data import planted
-from crisp_jax.data.culture import told
-from crisp_jax.data.examples import Example, fingerprint, held_out_places, in_split
+from crisp_jax.data.examples import held_out_places, in_split
 from crisp_jax.models.decoder import Decoder, Tuning, Weights, split_trained, with_weights
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.rewards.calibration import Sigmoid
-from crisp_jax.rewards.functions import JudgedReward, RewardFunction, reward_name
+from crisp_jax.rewards.calibration import UNCALIBRATED, Sigmoid
+from crisp_jax.rewards.functions import RewardFunction
 from crisp_jax.training.calibrate import Calibrate
 from crisp_jax.training.grpo.collapse import CollapseWatch
 from crisp_jax.training.grpo.engine import build_engine
 from crisp_jax.training.grpo.held_out import compliance_gain, sample_held_out, summarise
+from crisp_jax.training.grpo.refill import Scored
+from crisp_jax.training.grpo.rows import training_rows
 from crisp_jax.training.grpo.scoring import Judge
+from crisp_jax.training.grpo.sources import MakeRubrics, Sources
 from crisp_jax.training.grpo.step import GrpoStep
 from crisp_jax.training.grpo.text import Texts
 from crisp_jax.training.job import Job
 from crisp_jax.training.loop import Task, describe, train
 from crisp_jax.training.policy_text import policy_notes
+from crisp_jax.training.progress import is_due
 from crisp_jax.training.run import Run
 from crisp_jax.training.update import TrainState
 from crisp_jax.workdir.files import write_text
 from crisp_jax.workdir.metrics import SAMPLES_FILE, SAMPLES_VERSION, read_metrics
 from crisp_jax.workdir.results import COLLAPSED, collapse_message
+from crisp_jax.workdir.rollouts import write_rollouts
 from data_gen.common.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -44,56 +49,49 @@ class TrainGrpo(Job):
     grpo: GrpoConfig
     policy: PolicyConfig
     calibration: CalibrationConfig
-    rubric_reward: Callable[..., JudgedReward]  # Of the rubrics, their weights, and a folder.
+    rubric_reward: MakeRubrics
     extra_rewards: Sequence[RewardFunction] = ()
 
     def check(self, run: Run, coming: Collection[str]) -> None:
-        has_ngs = run.find("ngs") is not None or "ngs" in coming
-        examples = told(run.dataset.prompts(), self.policy.reads_culture, "policy")
-        self._check_grounding(examples, has_ngs=has_ngs and not run.does_without("ngs"))
-        if rubrics := self._rubrics(run):
-            rubrics.fingerprint()
+        self._sources(run).check(coming)
 
     def __call__(self, run: Run) -> dict[str, float]:
-        grpo, examples, policy = self.grpo, run.dataset.prompts(), run.start_of(self.stage.leaves)
-        judges = {} if run.does_without("rm") else {"rm": run.require("rm")}
-        ngs, rubrics = run.find("ngs") if judges else None, self._rubrics(run)
-        self._check_grounding(examples, has_ngs=ngs is not None)
-        if ngs and examples[0].norm and self.policy.format != "plain":
-            judges["ngs"] = ngs
-        judges = {name: run.as_used_by(self.stage.leaves, found) for name, found in judges.items()}
+        grpo, sources, policy = self.grpo, self._sources(run), run.start_of(self.stage.leaves)
+        examples, judges = sources.examples, sources.judges(self.stage.leaves)
         if not in_split(examples, "train"):
             raise InputError(f"{run.data_path} has no prompt in its train split. Add some.")
 
-        planned = -(-grpo.responses // (grpo.batch_size * grpo.group_size))
-        last_step = grpo.steps or planned
-        inputs = {name: m.files.fingerprint() for name, m in {"policy": policy, **judges}.items()}
-        inputs["data"] = fingerprint(examples)
-        inputs["extra_rewards"] = ", ".join(map(reward_name, self.extra_rewards))
-        inputs |= {"rubrics": rubrics.fingerprint()} if rubrics else {}
+        last_step = grpo.steps or grpo.budget_steps
+        inputs = {"policy": policy.files.fingerprint(), **sources.fingerprints(judges)}
         folder = self.folder(run, inputs)
         if folder.is_finished(last_step) or (grpo.stop_after and COLLAPSED in folder.results):
             return folder.results
 
         calibrate = Calibrate(self.stage, self.calibration, grpo, self.policy)
-        sigmoid = calibrate.stored(run).sigmoid if judges else Sigmoid(0.0, 1.0, enabled=False)
+        sigmoids = sources.sigmoids(judges, calibrate)
+        updates = grpo.updates_per_rollout + (0 < grpo.minibatch_size < grpo.batch_size)
+        if grpo.objective != "grpo" and updates == 1:
+            _log.warning(
+                "grpo: with one update a rollout every ratio is 1, so %s trains as grpo does. Set "
+                "grpo.minibatch_size or grpo.updates_per_rollout.",
+                grpo.objective,
+            )
         with folder.running(last_step):
             _log.info("grpo: training %s", describe(policy, grpo.select(Tuning)))
             texts = Texts(
                 examples,
                 self.policy,
                 policy,
-                [*judges.values()],
-                self.extra_rewards,
+                judges,
+                sources.from_text,
                 readings=run.readings,
-                rubrics=rubrics,
                 tokens=run.tokens,
             )
-            steps, seed = max(planned, last_step), run.shared.seed
+            steps, seed = max(grpo.budget_steps, last_step), run.shared.seed
             step, state = self.start(
                 texts,
                 run.runtime,
-                sigmoid=sigmoid,
+                sigmoids=sigmoids,
                 seed=seed,
                 steps=steps,
                 by_scene=run.shared.data.by_scene,
@@ -112,45 +110,32 @@ class TrainGrpo(Job):
         texts: Texts,
         runtime: Runtime,
         *,
-        sigmoid: Sigmoid,
+        sigmoids: Mapping[str, Sigmoid],
         seed: int,
         steps: int,
         by_scene: bool = False,
     ) -> tuple[GrpoStep, TrainState]:
         """Loads the models. `steps` is the length of the learning rate's schedule."""
-        judges = _load_judges(texts, runtime, may_stay=self.grpo.reward_path == "auto")
+        judges = _load_judges(texts, sigmoids, runtime, may_stay=self.grpo.reward_path == "auto")
         parts = self._load_policy(texts, runtime, seed), judges, texts.tokenisation()
         engine, state = build_engine(
-            self.grpo, self.policy, runtime, *parts, sigmoid=sigmoid, seed=seed, steps=steps
+            self.grpo, self.policy, runtime, *parts, seed=seed, steps=steps
         )
         return GrpoStep(self.grpo, seed, texts, engine, steps, by_scene), state
 
     def _load_policy(self, texts: Texts, runtime: Runtime, seed: int) -> Decoder:
         return texts.policy.load(runtime, tuning=self.grpo.select(Tuning), seed=seed)
 
-    def _rubrics(self, run: Run) -> JudgedReward | None:
-        grpo = self.grpo
-        if run.does_without("rm") and not (grpo.rubrics or self.extra_rewards):
-            raise InputError("With no reward model, GRPO has no reward. Set grpo.rubrics.")
-        weights = grpo.rubric_weights, grpo.rubric_final_weights
-        folder = run.workdir / "rubrics"
-        return self.rubric_reward(grpo.rubrics, *weights, folder) if grpo.rubrics else None
-
-    def _check_grounding(self, examples: Sequence[Example], *, has_ngs: bool) -> None:
-        """Refuses a λ above 0 that has nothing to weigh."""
-        for lack, holds in {
-            "there is no NGS. Run `crisp train-ngs`, give grpo.ngs_model": has_ngs,
-            "the data has no norms. Give scenario records": all(e.norm for e in examples),
-            "a plain policy.format has no rationale. Change that": self.policy.format != "plain",
-        }.items():
-            if self.grpo.ngs_weight and not holds:
-                raise InputError(
-                    f"grpo.ngs_weight is {self.grpo.ngs_weight}, but {lack}, "
-                    "or set --config.grpo.ngs_weight=0."
-                )
+    def _sources(self, run: Run) -> Sources:
+        return Sources(run, self.grpo, self.policy, self.rubric_reward, self.extra_rewards)
 
     def _task(self, run: Run, step: GrpoStep, last_step: int, watch: CollapseWatch) -> Task:
-        grpo, texts = self.grpo, step.texts
+        grpo, texts, watching = self.grpo, step.texts, run.shared.logging
+
+        def show(number: int, batch: Scored) -> None:
+            if is_due(number, watching.rollouts_every) or (number == 1 and watching.rollouts_every):
+                rows = training_rows(batch, texts, watching.rollout_groups)
+                on_leader(lambda: write_rollouts(run.workdir / self.stage.leaves, number, rows))
 
         def validate(state: TrainState) -> dict[str, Any]:
             places = held_out_places(texts.examples, "validation", grpo.eval_prompts)
@@ -159,7 +144,7 @@ class TrainGrpo(Job):
             samples = sample_held_out(step, state.params, places)
             return summarise(samples, check_planted=run.shared.data.path == planted.NAME) | {
                 "responses": int(state.step) * grpo.batch_size * grpo.group_size,
-                "samples": samples[:: grpo.group_size][: run.shared.logging.samples],
+                "samples": samples[:: grpo.group_size][: watching.samples],
             }
 
         def save_model(state: TrainState, folder: epath.Path) -> None:
@@ -172,7 +157,7 @@ class TrainGrpo(Job):
             keep_best=grpo.keep_best,
             programs=step.programs,
             batches=itertools.count,
-            step=step,
+            step=functools.partial(step, show=show),
             validate=validate,
             save_model=save_model,
             watch=watch,
@@ -208,20 +193,26 @@ class TrainGrpo(Job):
         return results
 
 
-def _load_judges(texts: Texts, runtime: Runtime, *, may_stay: bool) -> list[Judge]:
+def _load_judges(
+    texts: Texts, sigmoids: Mapping[str, Sigmoid], runtime: Runtime, *, may_stay: bool
+) -> list[Judge]:
     maps = texts.id_maps()
     on_device = may_stay and bool(maps) and all(own is not None for own in maps)
     _log.info(
         "grpo: rewards take the %s",
         "device path: ids never leave the graph" if on_device else "host path, by text",
     )
-    parts = zip(texts.judges, maps, texts.prompts.judges, texts.longest_replies, strict=True)
+    parts = zip(
+        texts.judges.items(), maps, texts.prompts.judges, texts.longest_replies, strict=True
+    )
     return [
         Judge(
+            name,
             folder.load(runtime),
             runtime.replicate(ids) if on_device else None,
             max(map(len, prompts)),
             reply,
+            sigmoids.get(name, UNCALIBRATED),
         )
-        for folder, ids, prompts, reply in parts
+        for (name, folder), ids, prompts, reply in parts
     ]

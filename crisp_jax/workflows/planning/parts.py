@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from crisp_jax.config.training import NO_MODEL, PolicyConfig
+from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data import planted
 from crisp_jax.data.examples import Example
 from crisp_jax.data.packing import blank_groups
@@ -23,12 +22,11 @@ from crisp_jax.models.memory import gradient_bytes, pass_bytes
 from crisp_jax.parallel.chips import Topology
 from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.json_fields import MODES, FieldTables
 from crisp_jax.rewards.split import EDGE, IdMap
 from crisp_jax.sampling import json_output
 from crisp_jax.sampling.automaton import Automaton
-from crisp_jax.training.grpo.engine import Tokenisation, build_engine, longest_replies
+from crisp_jax.training.grpo.engine import Tokenisation, build_engine, longest_reply
 from crisp_jax.training.grpo.scoring import Judge
 from crisp_jax.training.grpo.trainer import TrainGrpo
 from crisp_jax.training.supervised import Supervised
@@ -122,22 +120,20 @@ def _supervised(
 
 
 def _judges(settings: Settings, job: TrainGrpo, V: int, runtime: Runtime) -> list[Judge]:
-    scorers = [(job.grpo.reward_model, 1, settings.config.rm)]
-    if job.grpo.ngs_weight or job.grpo.ngs_model or "ngs" in settings.config.stages:
-        scorers.append((job.grpo.ngs_model, 2, settings.config.ngs))
-    scorers = [*itertools.takewhile(lambda scorer: scorer[0] != NO_MODEL, scorers)]
-    limits, has_joint = (
-        [own.max_response_length for *_, own in scorers],
-        settings.config.ngs.reads_answer,
-    )
-    replies = longest_replies(job.policy, limits, ngs_reads_answer=has_joint)
+    grpo, config, judges = job.grpo, settings.config, []
     each, edge, few = (runtime.abstract("int32", shape) for shape in ((V,), (V, EDGE), (4,)))
     ids = IdMap(each, each.update(dtype="bool"), edge, edge, few)
-    maps = ids, ids._replace(joint=few, as_next=edge) if has_joint else ids
-    judges = []
-    for (name, labels, own), id_map, reply in zip(scorers, maps, replies, strict=False):
-        model = _model(name or own.model, labels, runtime, layers=0 if name else own.layers)
-        judges.append(Judge(model, id_map, own.max_prompt_length, reply))
+    for term in grpo.terms:
+        is_ngs = term.kind == "ngs"
+        name = {"rm": grpo.reward_model, "ngs": grpo.ngs_model, "model": term.source}.get(term.kind)
+        if name is None or (is_ngs and not (term.first or name or "ngs" in config.stages)):
+            continue
+        own, with_answer = config.ngs if is_ngs else config.rm, is_ngs and config.ngs.reads_answer
+        model = _model(name or own.model, 1 + is_ngs, runtime, layers=0 if name else own.layers)
+        limit = own.max_response_length
+        reply = longest_reply(job.policy, limit, is_ngs=is_ngs, with_answer=with_answer)
+        id_map = ids._replace(joint=few, as_next=edge) if with_answer else ids
+        judges.append(Judge(term.name, model, id_map, own.max_prompt_length, reply))
     return judges
 
 
@@ -166,9 +162,7 @@ def _grpo(
 ) -> list[Part]:
     grpo, P, R = job.grpo, job.policy.max_prompt_length, job.policy.max_response_length
     inputs = policy, judges, _tokenisation(job.policy, policy.arch.vocab_size)
-    engine, state = build_engine(
-        grpo, job.policy, runtime, *inputs, sigmoid=Sigmoid(0.0, 1.0), seed=0, steps=1
-    )
+    engine, state = build_engine(grpo, job.policy, runtime, *inputs, seed=0, steps=1)
     sampler, scoring, learning = engine.sampler, engine.scoring, engine.learning
     lengths = estimates.long_tailed(grpo.batch_size, grpo.group_size, mean=mean_length, limit=R)
     groups = _groups(P, lengths)

@@ -52,12 +52,18 @@ class Plan:
 
 
 def plan_run(
-    config: ConfigDict, topology: str, *, estimate: bool = False, mean_response_length: int = 0
+    config: ConfigDict,
+    topology: str,
+    *,
+    estimate: bool = False,
+    mean_response_length: int = 0,
+    remedy: bool = True,
 ) -> Plan:
     """Plans every trainer in `config.stages`, at the longest inputs that the config allows.
 
     Memory comes from the TPU compiler if libtpu is installed and `estimate` is false. Time is for
     long-tailed responses with a mean of `mean_response_length` tokens, or all at their limit.
+    With `remedy`, a config that doesn't fit is tried in other layouts.
     """
     if mean_response_length < 0:
         raise InputError(
@@ -71,7 +77,7 @@ def plan_run(
     steps = _steps(config, target, compiler, mean_response_length)
     peak = max(step.bytes_per_chip for step in steps)
     fits = peak <= target.chip.memory
-    overrides = [] if fits else _remedy(config, target, compiler)
+    overrides = _remedy(config, target, compiler) if remedy and not fits else []
     source = "compiler" if compiler else "estimate"
     return Plan(target.name, fits, peak, target.chip.memory, source, steps, overrides)
 

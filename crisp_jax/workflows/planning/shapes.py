@@ -22,4 +22,8 @@ SHAPES = {
         "qwen2", 152064, (3584, 18944, 28, 28, 4), tied=False
     ),
 }
+SHAPES["Qwen/Qwen3-30B-A3B"] = _shape("qwen3_moe", 151936, (2048, 6144, 48, 32, 4), tied=False)
+SHAPES["Skywork/Skywork-Reward-Gemma-2-27B-v0.2"] = _shape(
+    "gemma2", 256000, (4608, 36864, 46, 32, 16), tied=True
+)
 SHAPES["Skywork/Skywork-Reward-V2-Qwen3-4B"] = SHAPES["Qwen/Qwen3-4B"]

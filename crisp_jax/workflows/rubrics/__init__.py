@@ -5,7 +5,7 @@ A rubric is a template that is given culture, norm, prompt and response, and ask
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,35 +30,30 @@ _FIELDS = "culture", "norm", "prompt", "response"
 
 @dataclasses.dataclass(frozen=True)
 class Rubrics:
-    """Replies are stored in `folder`, and count against the budget of `llm` over the whole run.
-
-    Each rubric's weight moves in a line from `weights` to `final_weights`, if there are those.
-    """
+    """Replies are stored in `folder`, and count against the budget of `llm` over the whole run."""
 
     llm: ConfigDict
-    names: Sequence[str]
-    weights: Sequence[float]
-    final_weights: Sequence[float]
+    rubrics: Mapping[str, str]  # By their terms' names.
     folder: epath.Path
 
     def fingerprint(self) -> str:
         """Of the judge and the prompts. It refuses any that could not work."""
         role = Client(self.llm, self.folder, roles=[ROLE]).roles[ROLE]
         blank = dict.fromkeys(_FIELDS, "")
-        prompts = (_agent(name).render(self.llm.prompts, **blank) for name in self.names)
+        prompts = (_agent(own).render(self.llm.prompts, **blank) for own in self.rubrics.values())
         return content_id(role.model, *prompts)
 
     def __call__(
-        self, examples: Sequence["Example"], outputs: Sequence[Sequence["Output"]], progress: float
+        self, examples: Sequence["Example"], outputs: Sequence[Sequence["Output"]]
     ) -> dict[str, np.ndarray]:
-        """Each rubric's weighted [B, G] term, from scores scaled to [0, 1].
+        """Each rubric's [B, G] scores, scaled to [0, 1].
 
         Only valid outputs are judged. One whose call fails gets its group's mean, so that the
         endpoint's fault is neither rewarded nor punished.
         """
         from crisp_jax.parallel.hosts import on_leader  # It imports JAX.
 
-        agents = list(map(_agent, self.names))
+        agents = list(map(_agent, self.rubrics.values()))
         scores = np.full((len(agents), len(outputs), len(outputs[0])), np.nan, np.float32)
         places = [(n, b, g) for n, b, g in np.ndindex(scores.shape) if outputs[b][g].valid]
 
@@ -85,11 +80,8 @@ class Rubrics:
             scores[place] = value
         known = np.isfinite(scores)
         means = np.nansum(scores, -1, keepdims=True) / np.maximum(known.sum(-1, keepdims=True), 1)
-        first, last = np.array([self.weights, self.final_weights or self.weights])
-        terms = np.where(known, scores, means) * (first + progress * (last - first))[:, None, None]
-        return {
-            f"rubric/{a.name}": t.astype(np.float32) for a, t in zip(agents, terms, strict=True)
-        }
+        terms = np.where(known, scores, means).astype(np.float32)
+        return dict(zip(self.rubrics, terms, strict=True))
 
 
 def _agent(name: str) -> Agent[Appropriateness]:
@@ -97,6 +89,7 @@ def _agent(name: str) -> Agent[Appropriateness]:
     template = ours.get(name, Path(name).expanduser())
     if not template.is_file():
         raise InputError(
-            f"grpo.rubrics holds {name!r}. Give a template's file, or {', '.join(sorted(ours))}."
+            f"grpo.rewards holds judge:{name}. Give a template's file, or "
+            f"{', '.join(sorted(ours))}."
         )
     return Agent(template, Appropriateness)

@@ -10,6 +10,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from crisp_jax.models.architecture import WHOLE_SIGHT, Sight
 from crisp_jax.models.attention import packed_attention
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.kernels import paged, paged_tpu
@@ -17,17 +18,23 @@ from crisp_jax.models.kernels.splash import needed_blocks
 from crisp_jax.models.kernels.tiled import window_counts
 
 
-def plain_attention(pack, q, k, v):
+def plain_attention(pack, sight, q, k, v):
     group, response, place = pack.group[:, None], pack.response[:, None], jnp.arange(q.shape[1])
     own_or_prompt = (response == 0) | (response == response.mT)
     sees = (place <= place[:, None]) & (group == group.mT) & own_or_prompt
-    return jax.nn.dot_product_attention(q, k, v, mask=sees[:, None])
+    if sight.window:
+        sees &= pack.position[..., None] - pack.position[:, None] < sight.window
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = jnp.einsum("nqhk,nthk->nhqt", q, k) / q.shape[-1] ** 0.5
+    scores = sight.cap * jnp.tanh(scores / sight.cap) if sight.cap else scores
+    return jnp.einsum("nhqt,nthk->nqhk", jax.nn.softmax(scores, where=sees[:, None]), v)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def outputs_and_gradients(runtime, pack, weights, *qkv):
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def outputs_and_gradients(runtime, sight, pack, weights, *qkv):
     def loss(*qkv):
-        mixed = packed_attention(pack, runtime)(*qkv) if runtime else plain_attention(pack, *qkv)
+        plain = functools.partial(plain_attention, pack, sight)
+        mixed = (packed_attention(pack, runtime, sight) if runtime else plain)(*qkv)
         mixed *= weights * (pack.group >= 0)[..., None, None]
         return mixed.sum(), mixed
 
@@ -36,23 +43,27 @@ def outputs_and_gradients(runtime, pack, weights, *qkv):
 
 
 @pytest.mark.parametrize(
-    ("attention", "mesh", "heads", "kv_heads"),
+    ("attention", "mesh", "heads", "kv_heads", "sight"),
     [
-        ("plain", (1, 1, 1), 4, 2),
-        ("fused", (1, 1, 1), 4, 2),
-        ("splash", (1, 2, 4), 4, 2),  # Fewer key heads than the tensor axis.
-        pytest.param("splash", (1, 1, 2), 3, 1, marks=pytest.mark.slow),  # Heads don't divide.
+        ("plain", (1, 1, 1), 4, 2, WHOLE_SIGHT),
+        ("fused", (1, 1, 1), 4, 2, WHOLE_SIGHT),
+        ("splash", (1, 2, 4), 4, 2, WHOLE_SIGHT),  # Fewer key heads than the tensor axis.
+        ("plain", (1, 1, 1), 4, 2, Sight(window=70, cap=1.5)),
+        ("splash", (1, 1, 1), 2, 1, Sight(window=70, cap=1.5)),  # Only some packs outgrow it.
+        pytest.param("splash", (1, 1, 2), 3, 1, WHOLE_SIGHT, marks=pytest.mark.slow),  # Uneven.
     ],
 )
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), shape=st.sampled_from([(1, 1, 1), (3, 9, 4), (150, 2, 130)]))
-def test_a_packed_kernel_matches_plain_attention(attention, mesh, heads, kv_heads, seed, shape):
+def test_a_packed_kernel_matches_plain_attention(
+    attention, mesh, heads, kv_heads, sight, seed, shape
+):
     runtime, T = tiny.runtime(*mesh, attention=attention), 420
     count = runtime.batch_shards * (T // (shape[0] + shape[1] * shape[2]))
     pack, _ = tiny.one_pack(tiny.random_groups(count, seed, shape), T, runtime)
     rng, counts = np.random.default_rng(seed), (heads, heads, kv_heads, kv_heads)
     inputs = [rng.standard_normal((len(pack.ids), T, n, 16), np.float32) for n in counts]
-    ours, expected = (outputs_and_gradients(how, pack, *inputs) for how in (runtime, None))
+    ours, expected = (outputs_and_gradients(how, sight, pack, *inputs) for how in (runtime, None))
     tiny.assert_close(ours, expected)
 
 
@@ -68,16 +79,19 @@ def test_kernels_skip_the_blocks_of_other_responses_other_groups_and_padding(run
 
 
 READERS = {
-    "xla": jax.jit(functools.partial(paged.read_pages, together=2)),
-    "tpu": jax.jit(functools.partial(paged_tpu.read_pages, interpret=True)),
+    "xla": jax.jit(functools.partial(paged.read_pages, together=2), static_argnames="cap"),
+    "tpu": jax.jit(functools.partial(paged_tpu.read_pages, interpret=True), static_argnames="cap"),
 }
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("windowed", [False, True])
 @given(
     lengths=st.lists(st.sampled_from([0, 1, 16, 48]) | st.integers(0, 48), min_size=5, max_size=5)
 )
-def test_a_paged_kernel_matches_plain_attention_and_reads_only_filled_pages(reader, lengths):
+def test_a_paged_kernel_matches_plain_attention_and_reads_only_filled_pages(
+    reader, windowed, lengths
+):
     rng, length = np.random.default_rng(lengths), np.array(lengths, np.int32)
     q, (keys, values) = (
         rng.standard_normal((5, 2, 3, 8), "f4"),
@@ -85,10 +99,13 @@ def test_a_paged_kernel_matches_plain_attention_and_reads_only_filled_pages(read
     )
     table = 1 + rng.permutation(15).reshape(5, 3).astype(np.int32)
     values[table[np.arange(3) * 16 >= length[:, None]]] = np.nan
-    found = READERS[reader](q, keys, values, table, length)
+    skipped = rng.integers(-20, 50, (5, 3), np.int32) if windowed else None
+    found = READERS[reader](q, keys, values, table, length, skipped, cap=2.0 * windowed)
     for owner, n in enumerate(lengths):
         k, v = (np.concatenate(x[table[owner]], axis=1)[:, :n] for x in (keys, values))
-        weights = np.exp(q[owner] @ k.swapaxes(1, 2))
+        scores = q[owner] @ k.swapaxes(1, 2)
+        weights = np.exp(2 * np.tanh(scores / 2) if windowed else scores)
+        weights *= np.arange(n) >= skipped[owner, :, None] if windowed else 1
         total = found.total[owner] * np.exp(found.top[owner])
         np.testing.assert_allclose(total, weights.sum(-1), rtol=1e-4)
         expected = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-30)

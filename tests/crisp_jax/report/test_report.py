@@ -12,7 +12,7 @@ from eval_kit import write_rows
 from crisp_jax.evals import write_report
 from crisp_jax.evals.results import STEP, Chart, Network, Result, Series, Table
 from crisp_jax.report import overview
-from crisp_jax.report.page import format_number
+from crisp_jax.report.numbers import format_number
 from crisp_jax.report.runs import read_runs
 from crisp_jax.statistics.estimates import Estimate, mean
 from crisp_jax.workflows.reports import contents

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from crisp_jax.config.training import GrpoConfig
 from crisp_jax.models.io.folder import ModelFolder
-from crisp_jax.objectives.advantages import group_advantages
+from crisp_jax.objectives.advantages import AdvantageOptions, advantages_of
 from crisp_jax.rewards.calibration import Calibration, calibrate
-from crisp_jax.rewards.mixing import mix, penalise_invalid
+from crisp_jax.rewards.mixing import mix, overlong, penalise_invalid
 from data_gen.common.errors import InputError
 
 SCORES = np.random.default_rng(0).normal(3, 2, 101)
@@ -55,27 +56,51 @@ def test_a_calibration_from_other_weights_is_refused(models, tmp_path):
         Calibration.load(tmp_path / "c.json", other)
 
 
-def test_both_mixes_match_their_formulas():
-    assert mix(0.5, 0.8, 0.2, convex=False) == pytest.approx(0.5 + 0.16)
-    assert mix(0.5, 0.8, 0.2, convex=True) == pytest.approx(0.4 + 0.16)
+@pytest.mark.parametrize(("convex", "expected"), [(False, 0.5 + 0.16), (True, 0.4 + 0.16)])
+def test_both_mixes_match_their_formulas(convex, expected):
+    weights = {t.name: t.weight(0.3) for t in GrpoConfig(ngs_weight=0.2, convex_mix=convex).terms}
+    assert mix({"culture": 0.5, "grounded": 0.8}, weights) == pytest.approx(expected)
+
+
+def test_the_soft_penalty_near_the_limit_is_trls():
+    from trl.rewards import get_soft_overlong_punishment
+
+    lengths = np.arange(101)
+    expected = get_soft_overlong_punishment(100, 20)([[0] * n for n in lengths])
+    np.testing.assert_allclose(overlong(lengths / 100, 0.2), expected, atol=1e-6)
 
 
 @given(
     rewards=arrays("float32", (3, 4), elements=st.integers(0, 8).map(lambda n: n / 8)),
     valid=arrays(bool, (3, 4)),
     divide=st.booleans(),
+    how=st.sampled_from(["group", "rloo", "batch"]),
 )
-def test_advantages_match_a_plain_loop(rewards, valid, divide):
-    noisy = np.where(valid, rewards, np.nan)
-    ours = group_advantages(
-        penalise_invalid(noisy, valid, margin=0.05), threshold=1e-4, divide_by_std=divide
-    )
-    for row, ok, result in zip(rewards.astype(float), valid, ours, strict=True):
-        row = np.where(ok, row, row[ok].min() - 0.05) if ok.any() else 0 * row
-        expected = (row - row.mean()) / (row.std(ddof=1) + 1e-6 if divide else 1)
+def test_advantages_match_a_plain_loop(rewards, valid, divide, how):
+    ranked = penalise_invalid(np.where(valid, rewards, np.nan), valid, margin=0.05)
+    ours = advantages_of(ranked, AdvantageOptions(advantage=how, divide_by_std=divide))
+    rows = [
+        np.where(ok, row, row[ok].min() - 0.05) if ok.any() else 0 * row
+        for row, ok in zip(rewards.astype(float), valid, strict=True)
+    ]
+    for row, result in zip(rows, ours, strict=True):
+        spread = np.std(rows if how == "batch" else row, ddof=1) + 1e-6 if divide else 1
+        expected = (row - row.mean()) / spread
+        if how == "rloo":
+            expected = [own - np.delete(row, i).mean() for i, own in enumerate(row)]
         np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
+@given(
+    rewards=arrays("float32", (3, 4), elements=st.integers(-9, 9)),
+    valid=arrays(bool, (3, 4)),
+    penalty=st.sampled_from([0.0, 1.0]),
+)
+def test_an_invalid_output_is_always_below_its_groups_valid_ones(rewards, valid, penalty):
+    ranked = np.array(penalise_invalid(rewards, valid, margin=0.05, penalty=penalty))
+    for row, ok in zip(ranked, valid, strict=True):
+        assert row[~ok].max(initial=-np.inf) < row[ok].min(initial=np.inf)
+
+
 def test_rounding_is_not_amplified_into_advantages():
-    rewards = np.array([[0.5, 0.500001, 0.5]], "float32")
-    assert not group_advantages(rewards, threshold=1e-4, divide_by_std=True).any()
+    assert not advantages_of(np.array([[0.5, 0.500001, 0.5]], "float32"), AdvantageOptions()).any()

@@ -12,6 +12,7 @@ from crisp_jax.data.examples import Example
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.programs import compile_ahead
 from crisp_jax.rewards.calibration import Sigmoid
+from crisp_jax.rewards.functions import Functions
 from crisp_jax.rewards.grounding import grounding_prompt
 from crisp_jax.rewards.scorer import Scorer
 from crisp_jax.sampling.generator import read_rollout
@@ -31,11 +32,16 @@ def start(models, runtime, *overrides, rm=None, policy=POLICY, extra_rewards=())
         models, "grpo.batch_size=4", "grpo.group_size=8", "policy.rationale_budget=1", *overrides
     )
     config.grpo.learning_rate, policy = 1e-2, ModelFolder(models(**policy))
-    judges = [ModelFolder(rm or models(labels=1)), ModelFolder(models(labels=2))]
+    judges = {
+        "culture": ModelFolder(rm or models(labels=1)),
+        "grounded": ModelFolder(models(labels=2)),
+    }
     settings = Settings(config)
     (job,) = (settings.job(stage) for stage in settings.stages if stage.name == "grpo")
-    texts = Texts(EXAMPLES, job.policy, policy, judges, extra_rewards)
-    return job.start(texts, runtime, sigmoid=Sigmoid(0.1, 2.0), seed=0, steps=10)
+    texts = Texts(
+        EXAMPLES, job.policy, policy, judges, [Functions({"extra": [fn]}) for fn in extra_rewards]
+    )
+    return job.start(texts, runtime, sigmoids={"culture": Sigmoid(0.1, 2.0)}, seed=0, steps=10)
 
 
 def sample(step, state):

@@ -35,10 +35,13 @@ def start(models, runtime, *overrides):
         *("grpo.batch_size=2", f"grpo.group_size={G}", f"grpo.temperature={TEMPERATURE}"),
         *("grpo.kl_weight=0", "grpo.max_grad_norm=1e9", "grpo.invalid_penalty=5", *overrides),
     )
-    settings, judges = Settings(config), [ModelFolder(models(labels=n)) for n in (1, 2)]
+    settings, judges = (
+        Settings(config),
+        {name: ModelFolder(models(labels=n)) for n, name in enumerate(("culture", "grounded"), 1)},
+    )
     (job,) = (settings.job(stage) for stage in settings.stages if stage.name == "grpo")
     texts = Texts(EXAMPLES, job.policy, ModelFolder(models()), judges, readings=READINGS)
-    return job.start(texts, runtime, sigmoid=Sigmoid(0.1, 2.0), seed=0, steps=10)
+    return job.start(texts, runtime, sigmoids={"culture": Sigmoid(0.1, 2.0)}, seed=0, steps=10)
 
 
 def sample(step, state):

@@ -1,7 +1,9 @@
 """Each packed loss and its gradients, against torch running one plain sequence at a time."""
 
 import functools
+import unittest.mock
 
+import jax
 import numpy as np
 import objectives
 import pytest
@@ -13,7 +15,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from objectives import EDGES, LABELS, LENGTHS, TEMPERATURE, Data
 
-from crisp_jax.objectives.grpo import LossOptions, Targets, grpo_loss, token_shares
+from crisp_jax.objectives.grpo import (
+    LossOptions,
+    Targets,
+    grpo_loss,
+    sequence_log_ratio,
+    token_shares,
+)
 from crisp_jax.statistics.measures import macro_f1
 
 ONE = (1, 1, 1)
@@ -150,3 +158,100 @@ def test_macro_f1_matches_scikit_learn(rows):
     labels, predictions = np.array(rows).T
     expected = sklearn.metrics.f1_score(labels, predictions, average="macro")
     assert macro_f1(labels, predictions) == pytest.approx(expected)
+
+
+def trl_loss(new, old, reference, entropy, mask, advantages, **settings):
+    """TRL's own method, on a stand-in for its trainer that returns the given log-probabilities."""
+    from trl import GRPOTrainer
+
+    trainer = unittest.mock.MagicMock(
+        top_entropy_quantile=1.0,
+        use_vllm=False,
+        off_policy_mask_threshold=None,
+        beta=0.1,
+        epsilon_low=0.2,
+        aux_loss_enabled=False,
+        entropy_coef=0.3,
+        use_adaptive_entropy=False,
+        max_completion_length=mask.shape[1],
+        **{"args.delta": None, "args.use_bias_correction_kl": False, "model.training": False},
+        **{"accelerator.num_processes": 1, "accelerator.reduce": lambda x, reduction: x},
+        **{"accelerator.gather": lambda x: x},
+        **settings,
+    )
+    trainer._get_per_token_logps_and_entropies.return_value = new, entropy, None
+    inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask)
+    inputs |= {"advantages": advantages, "num_items_in_batch": mask.sum()}
+    inputs |= {"old_per_token_logps": old, "ref_per_token_logps": reference}
+    return GRPOTrainer._compute_loss(trainer, None, inputs)
+
+
+@pytest.mark.parametrize(
+    ("objective", "how", "loss_type", "bonus"),
+    [
+        ("grpo", "token", "dapo", 0.3),
+        ("grpo", "constant", "dr_grpo", 0),
+        ("gspo", "sequence", "grpo", 0),
+        ("gspo", "token", "dapo", 0),
+        ("cispo", "token", "cispo", 0.3),
+    ],
+)
+@settings(max_examples=5)
+@given(seed=st.integers(0, 999))
+def test_each_objective_is_trls_in_value_and_gradient(objective, how, loss_type, bonus, seed):
+    rng = np.random.default_rng(seed)
+    mask = np.arange(9) < rng.integers(1, 10, (6, 4, 1))
+    logs = rng.normal(-3, 0.5, (4, *mask.shape)).astype("float32")
+    advantages = rng.standard_normal((6, 4, 1), "float32")
+    targets = Targets(advantages, token_shares(mask, how)[..., None], mask, logs[1], *logs[1:3])
+    options = LossOptions(objective=objective, clip_high=0.28)
+
+    def loss(new, entropy):
+        means = grpo_loss(new, targets, 0.1, options, bonus=bonus * entropy)
+        return means["loss"].value, means["clip_share"].value
+
+    (ours, clipped), grads = jax.value_and_grad(loss, (0, 1), has_aux=True)(logs[0], logs[3])
+    flat = torch.tensor(logs.reshape(4, 24, 9), requires_grad=True)
+    expected = trl_loss(
+        *(flat[0], flat[1].detach(), flat[2].detach(), flat[3]),
+        *(torch.tensor(mask.reshape(24, 9)).long(), torch.tensor(advantages.ravel())),
+        loss_type=loss_type,
+        importance_sampling_level="sequence" if objective == "gspo" else "token",
+        epsilon_high=1.28 if objective == "cispo" else 0.28,  # For CISPO, TRL takes the cap itself.
+        _entropy_bonus_enabled=bool(bonus),
+    )
+    expected.backward()
+    assert clipped > 0
+    assert float(ours) == pytest.approx(expected.item(), abs=1e-5)
+    np.testing.assert_allclose(np.reshape(grads, (2, 24, 9)), flat.grad[[0, 3]], atol=1e-6)
+
+
+def test_a_packed_gspo_ratio_is_the_mean_over_the_chosen_tokens_of_one_response(runtime):
+    pack, _ = tiny.one_pack(tiny.random_groups(3), 70, runtime)
+    rng = np.random.default_rng(0)
+    mask = pack.in_response & (rng.random(pack.ids.shape) < 0.8)
+    gaps = rng.standard_normal(mask.shape, "float32") * mask
+    ours = sequence_log_ratio(gaps, mask, pack.totals)
+    for at in np.argwhere(mask):
+        own = mask & (pack.group == pack.group[*at]) & (pack.response == pack.response[*at])
+        assert ours[*at] == pytest.approx(gaps[own].mean(), abs=1e-5)
+
+
+def test_an_entropy_bonus_reaches_every_response_but_those_that_are_cut_off(models, runtime):
+    data, model = Data(EDGES), torch_model(models())
+    ended, whole = np.add.outer(*map(np.arange, data.advantages.shape)) % 3 > 0, data.rollout()
+    data.rollout = lambda: whole._replace(ended=ended)
+    how = {"entropy": 0.5, "mask_cut_off": True}
+    loss, grads, _ = objectives.loss_and_gradients("grpo", models(), runtime, data, **how)
+    terms = []
+    for b, g in filter(ended.__getitem__, data.rows):
+        prompt, response = data.groups[b].prompt, data.groups[b].responses[g]
+        logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        entropy = torch.distributions.Categorical(logits=logits / TEMPERATURE).entropy()
+        new = log_probs(model, data, b, g, TEMPERATURE)
+        bonus = 0.5 * entropy[data.sampled[b, g, : len(new)]]
+        terms.append(grpo_terms(data, (b, g), new, new.detach(), None, 1.2) - bonus)
+    model.zero_grad()
+    (expected := normalised(terms, "token")).backward()
+    assert loss == pytest.approx(expected.item(), rel=2e-4)
+    tiny.assert_same_gradients(grads, model, 2e-4)

@@ -161,7 +161,7 @@ def test_one_command_makes_the_main_table(models, tmp_path, capsys):
         folder = tmp_path / f"main/policy=r1_7b,reward={reward},seed=0/policy"
         return {key for key in crisp_jax.read_metrics(folder)[0] if key.count("/") in (1, 2)}
 
-    assert "reward/rubric/social" in logged("cusir") - logged("crisp")
+    assert "reward/judge/social" in logged("cusir") - logged("crisp")
     assert "reward/culture" in logged("skywork") - logged("cusir")
     assert "reward/grounded" in logged("crisp_ngs") - logged("crisp")
     assert "Beside the paper" in (tmp_path / "main/report.html").read_text()

@@ -137,6 +137,24 @@ def test_the_real_steps_lower_for_a_pod_with_its_kernels(name, topology, overrid
         assert kernels["prefill"] == kernels["score"] == kernels["log_probs"] == {"splash_mha_fwd"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "mistral", "smollm3", "qwen3_moe"])
+def test_each_family_lowers_for_a_pod(tmp_path, family):
+    """At transformers' default widths, with responses that outgrow the window."""
+    window = {"sliding_window": 1024} if family.startswith(("gemma", "mistral")) else {}
+    shape = {"model_type": family, "num_hidden_layers": 2, "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(shape | window))
+    flags = f"policy.model={tmp_path}", "stages=grpo", "grpo.rewards=length", "grpo.kl_weight=0"
+    config = load_config("grpo_qwen3_8b", [*flags, "grpo.entropy_weight=0.01"])
+    settings, target, text = Settings(config), Topology.named("v5e-64"), ""
+    for part in parts_of(settings, target_runtime(settings.shared, target, False), target):
+        for program in part.largest_programs():
+            export = jax.export.export(program.fn, platforms=["tpu"])
+            text += export(*program.args, **program.static).mlir_module()
+    assert all(kernel in text for kernel in ("splash_mha_dkv", "read_pages"))
+    assert ("ragged_dot" in text) == (family == "qwen3_moe")
+
+
 class Built(Exception):
     pass
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from eval_kit import config_for, judge_by_digit
@@ -10,25 +12,25 @@ EXAMPLES = [Example("You visit.", "0", "train", norm="Guests bow.", culture="Var
 
 
 def rubrics(server, folder, names=("cultural", "politeness")):
-    return Rubrics(config_for("", server.url).llm, names, (0.2, 0.8), (0.6, 0.4), folder)
+    return Rubrics(
+        config_for("", server.url).llm, {Path(name).stem: name for name in names}, folder
+    )
 
 
 def group(*answers):
     return [[Output(answer, "", answer, bool(answer)) for answer in answers]]
 
 
-def test_weights_follow_their_schedule_and_a_failed_call_gets_its_groups_mean(tmp_path):
+def test_an_answer_is_judged_once_and_a_failed_call_gets_its_groups_mean(tmp_path):
     with ScriptedServer(judge_by_digit) as server:
         reward, outputs = rubrics(server, tmp_path), group("Bow 5", "Wave 2", "Unreadable", "")
-        first = reward(EXAMPLES, outputs, 0.0)
+        first = reward(EXAMPLES, outputs)
         assert server.count == 6  # The invalid one is not sent.
         assert sum("Guests bow." in request.prompt for request in server.requests) == 3
-        later = reward(EXAMPLES, group("Bow 5", "Wave 2"), 0.5)
+        later = reward(EXAMPLES, group("Bow 5", "Wave 2"))
         assert server.count == 6
-    np.testing.assert_allclose(first["rubric/cultural"][0, :3], [0.2, 0.05, 0.125])
-    np.testing.assert_allclose(first["rubric/politeness"][0, :2], [0.8, 0.2])
-    np.testing.assert_allclose(later["rubric/cultural"], [[0.4, 0.1]])
-    np.testing.assert_allclose(later["rubric/politeness"], [[0.6, 0.15]])
+    np.testing.assert_allclose(first["cultural"][0, :3], [1, 0.25, 0.625])
+    np.testing.assert_allclose(later["politeness"], [[1, 0.25]])
 
 
 def test_a_users_rubric_is_a_file_whose_words_are_part_of_the_run(tmp_path):
@@ -39,11 +41,11 @@ def test_a_users_rubric_is_a_file_whose_words_are_part_of_the_run(tmp_path):
             reward.fingerprint()
         path.write_text("Rate <response>{{ response }}</response>")
         before = reward.fingerprint()
-        assert reward(EXAMPLES, group("Bow 5"), 0.0)["rubric/mine"] == pytest.approx(0.8)
+        assert reward(EXAMPLES, group("Bow 5"))["mine"] == 1
         (other := tmp_path / "other.jinja").write_text("Judge {{ response }}")
         assert rubrics(server, tmp_path, ("social", str(other))).fingerprint() != before
 
 
 def test_a_judge_that_never_gives_a_score_stops_the_run(tmp_path):
     with ScriptedServer(judge_by_digit) as server, pytest.raises(InputError, match="roles.reward"):
-        rubrics(server, tmp_path)(EXAMPLES, group("Bow", "Wave"), 0.0)
+        rubrics(server, tmp_path)(EXAMPLES, group("Bow", "Wave"))

@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from unittest import mock
 
 import jax
@@ -12,6 +13,7 @@ from stand_in_bucket import URL
 from crisp_configs import config_names, load_config
 from crisp_jax import run_pipeline
 from crisp_jax.data import planted
+from crisp_jax.workdir.files import write_json
 from crisp_jax.workdir.metrics import read_metrics
 from crisp_jax.workflows import sweep
 from crisp_jax.workflows.runs import make_runtime, open_run
@@ -38,6 +40,7 @@ def runs(monkeypatch):
     monkeypatch.setattr(sweep, "run_pipeline", record)
     monkeypatch.setattr(sweep, "check_stages", lambda *_: None)  # It would fetch real models.
     monkeypatch.setattr(sweep, "check_evaluations", lambda *_: {})
+    monkeypatch.setattr(sweep, "run_stage", lambda *_: {})
     monkeypatch.setattr(sweep, "write_report", lambda _: "")
     return started
 
@@ -53,6 +56,18 @@ def test_the_command_line_can_replace_a_grids_values():
     config = load_config("sweep_planted", ["sweep.grid.grpo.ngs_weight=(0,1)", "sweep.seeds=(3,)"])
     names = [trial.name for trial in sweep.list_trials(config)]
     assert names == ["grpo.ngs_weight=0.0,seed=3", "grpo.ngs_weight=1.0,seed=3"]
+
+
+def test_any_config_becomes_a_sweep_from_the_command_line_and_a_preset_comes_first():
+    flags = "grpo.clip_high=0.5", "preset=dapo", "sweep.grid.grpo.mask_cut_off=true,False"
+    config = load_config("planted", [*flags, "sweep.grid.preset=none,gspo", "sweep.seeds=7"])
+    assert (config.grpo.clip_high, config.grpo.dynamic_sampling) == (0.5, True)
+    trials = [sweep.config_with(config, t.overrides, t.seed) for t in sweep.list_trials(config)]
+    assert [(c.grpo.mask_cut_off, c.grpo.objective, c.seed) for c in trials] == [
+        (masks, objective, 7) for masks in (True, False) for objective in ("grpo", "gspo")
+    ]
+    with pytest.raises(InputError, match="preset.*dapo"):
+        load_config("planted", ["preset=ppo"])
 
 
 def test_awkward_values_get_distinct_plain_folders():
@@ -104,6 +119,48 @@ def test_a_later_part_waits_for_the_shared_stages_and_never_trains_them(
     monkeypatch.setattr(sweep.time, "sleep", lambda _: sweep.run_sweep(config, tmp_path, parts=2))
     assert list(sweep.run_sweep(config, tmp_path, part=1, parts=2)) == ["seed=1"]
     assert [name for name, _ in runs] == ["shared", "seed=0", "seed=2", "seed=1"]
+
+
+def test_a_part_waits_while_the_owner_lives_and_stops_once_it_is_silent(
+    tmp_path, runs, monkeypatch
+):
+    def sleep(seconds):
+        clock.append(clock[-1] + seconds)
+        if clock[-1] <= 600:
+            write_json(tmp_path / "shared/heartbeat.json", {"time": clock[-1]})
+
+    clock = [0]
+    monkeypatch.setattr(sweep, "time", mock.Mock(sleep=sleep))
+    monkeypatch.setattr(sweep.heartbeat, "time", mock.Mock(monotonic=lambda: clock[-1]))
+    with pytest.raises(InputError, match="Part 0.*no sign of life for 2 minutes"):
+        sweep.run_sweep(config_with({}, seeds=(0, 1)), tmp_path, part=1, parts=2, wait=2)
+    assert (clock[-1], runs) == (720, [])
+
+
+def test_the_owner_shows_life_while_it_trains(tmp_path, runs, monkeypatch):
+    def train(config, folder):
+        time.sleep(0.2 * (folder.name == "shared"))
+        return {}
+
+    monkeypatch.setattr(sweep.heartbeat, "SECONDS", 0.01)
+    monkeypatch.setattr(sweep, "run_pipeline", train)
+    sweep.run_sweep(config_with({}), tmp_path)
+    assert json.loads((tmp_path / "shared/heartbeat.json").read_text())["time"] > time.time() - 60
+
+
+def test_no_scorer_is_trained_that_no_trial_uses(tmp_path, runs):
+    sweep.run_sweep(config_with({"grpo": {"rewards": (("length",), ("rm", "length"))}}), tmp_path)
+    assert runs[0][1].stages == ("rm", "sft")
+
+
+def test_a_later_trials_missing_key_is_found_before_the_first(tmp_path, monkeypatch):
+    for variable in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delattr(sweep, "run_pipeline")
+    config = config_with({"grpo": {"rewards": (("rm",), ("judge:social",))}})
+    config.llm.roles.reward.model = "j"
+    with pytest.raises(InputError, match="'reward' has no key"):
+        sweep.run_sweep(config, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -194,5 +251,6 @@ def test_three_values_of_lambda_run_in_a_bucket_and_compile_once(tmp_path):
     low, middle, high = (figures["policy.reward_before"] for figures in results.values())
     assert (high - low) / 0.5 == pytest.approx((middle - low) / 0.2, rel=1e-3)
     assert high > low
+    assert (tmp_path / "stand-in/sweep/shared/rm/calibration.json").exists()
     page = (tmp_path / "stand-in/sweep/report.html").read_text()
     assert all(name in page for name in results)

@@ -1,0 +1,46 @@
+"""Recipes from the literature. `--config.preset=NAME` lays one over any config."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from data_gen.common.errors import InputError, check_choice
+
+PRESET = "preset"
+PRESETS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "dapo": {  # Yu et al., 2025
+        "objective": "grpo",
+        "normalisation": "token",
+        "clip_low": 0.2,
+        "clip_high": 0.28,
+        "kl_weight": 0.0,
+        "dynamic_sampling": True,
+        "overlong_penalty": 1.0,
+        "overlong_share": 0.2,
+        "mask_cut_off": True,
+    },
+    "dr_grpo": {  # Liu et al., 2025
+        "objective": "grpo",
+        "normalisation": "constant",
+        "divide_by_std": False,
+        "kl_weight": 0.0,
+    },
+    "gspo": {  # Zheng et al., 2025
+        "objective": "gspo",
+        "normalisation": "sequence",
+        "clip_low": 3e-4,
+        "clip_high": 4e-4,
+        "kl_weight": 0.0,
+    },
+}
+
+
+def use_preset(config: ConfigDict, name: str) -> ConfigDict:
+    """Sets the preset's keys in `config.grpo`, and returns `config`."""
+    check_choice(PRESET, name, tuple(PRESETS))
+    if not isinstance(config.get("grpo"), ConfigDict):
+        raise InputError("A preset sets keys of grpo, and this config has none. Leave it out.")
+    with config.unlocked():
+        config.grpo.update(PRESETS[name])
+    return config

@@ -1,0 +1,25 @@
+"""Gemma 2: windows in every other layer, capped scores and logits, and four norms a block."""
+
+from typing import Any
+
+from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.families.standard import Config, standard
+
+NAME = "Gemma2"
+
+
+def architecture(config: Config, **more: Any) -> Architecture:
+    if config["use_bidirectional_attention"]:
+        raise NotImplementedError("bidirectional attention")
+    return standard(
+        {**config, "hidden_act": config["hidden_activation"]},
+        score_cap=config["attn_logit_softcapping"] or 0.0,
+        logit_cap=config["final_logit_softcapping"] or 0.0,
+        query_scale=(config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5,
+        embedding_scale=config["hidden_size"] ** 0.5,
+        norm_offset=1.0,
+        output_norms=True,
+        qkv_bias=config["attention_bias"],
+        out_bias=config["attention_bias"],
+        **more,
+    )

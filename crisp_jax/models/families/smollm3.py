@@ -1,0 +1,18 @@
+"""SmolLM3, in which some layers have no rotary embedding."""
+
+import dataclasses
+
+from crisp_jax.models.architecture import Architecture, LayerKind
+from crisp_jax.models.families import llama
+from crisp_jax.models.families.standard import Config
+
+NAME = "SmolLM3"
+
+
+def architecture(config: Config) -> Architecture:
+    arch = llama.architecture(config)
+    kinds = [
+        kind if turns else LayerKind((0.0,) * len(kind.rope_frequencies), sight=kind.sight)
+        for kind, turns in zip(arch.kinds, config["no_rope_layers"], strict=False)
+    ]
+    return dataclasses.replace(arch, kinds=tuple(kinds))

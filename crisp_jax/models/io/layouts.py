@@ -1,0 +1,62 @@
+"""Where transformers' files differ from our one layout: experts, and a model that sees too."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
+_TEXT = re.compile(r"^(language_model\.|model\.language_model\.)")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Gemma 3's larger models are published only with a vision tower, which is left out."""
+    if config.get("model_type") != "gemma3":
+        return config
+    outer = {key: config[key] for key in config.keys() & {"architectures", "id2label"}}
+    outer |= {"quantization_config": q} if (q := config.get("quantization_config")) else {}
+    return {**config.get("text_config", {}), **outer, "model_type": "gemma3_text"}
+
+
+def text_tensors(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        _TEXT.sub(lambda found: "model." * found[0].startswith("model."), name): tensor
+        for name, tensor in tensors.items()
+        if not _VISION.match(name)
+    }
+
+
+def with_experts_stacked(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """`experts.7.up_proj.weight` becomes row 7 of `experts.up_proj.weight`."""
+    found, experts = {}, dict[str, dict[int, Any]]()
+    for name, tensor in tensors.items():
+        if number := _EXPERT.search(name):
+            experts.setdefault(_EXPERT.sub("", name), {})[int(number[1])] = tensor
+        else:
+            found[name] = tensor
+    return found | {name: _Stacked([own[n] for n in sorted(own)]) for name, own in experts.items()}
+
+
+def as_stored(name: str, tensor: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The reverse of `with_experts_stacked`, for one tensor."""
+    if ".experts." not in name:
+        yield name, tensor
+        return
+    for number, own in enumerate(tensor):
+        yield name.replace(".experts.", f".experts.{number}."), own
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stacked:
+    """It is sliced as a stored tensor is."""
+
+    parts: Sequence[Any]
+
+    def get_shape(self) -> list[int]:
+        return [len(self.parts), *self.parts[0].get_shape()]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return np.stack([part[index[1:]] for part in self.parts[index[0]]])

@@ -1,0 +1,61 @@
+"""How weights are declared, and the plain product with one.
+
+A new module holds shapes, not arrays, so that layouts and memory are known before anything loads.
+Each weight names its logical axes, and modules have transformers' names and layouts.
+"""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from crisp_jax.models.products import project
+from crisp_jax.parallel.runtime import Runtime
+
+
+class Frozen(nnx.Variable):
+    """A weight that is not trained. Trained ones are `nnx.Param`."""
+
+
+class WeightSpec(NamedTuple):
+    """How the weights of one part of the model are declared."""
+
+    trained: bool
+    dtype: str
+    stack: tuple[int, ...] = ()  # (layers,) for blocks that are scanned.
+    lora_rank: int = 0
+    lora_alpha: float = 0.0
+
+    def weight(self, *axes: tuple[str | None, int]) -> nnx.Variable:
+        """An abstract weight with the given (logical name, size) axes; trained ones are f32."""
+        shape = (*self.stack, *(size for _, size in axes))
+        names = (*(None for _ in self.stack), *(name for name, _ in axes))
+        kind, dtype = (nnx.Param, "float32") if self.trained else (Frozen, self.dtype)
+        return kind(jax.ShapeDtypeStruct(shape, dtype), axes=names)
+
+
+class Linear(nnx.Module):
+    """x W^T + b, plus a low-rank adapter (LoRA) where the spec asks for one."""
+
+    def __init__(
+        self,
+        spec: WeightSpec,
+        inputs: tuple[str | None, int],
+        outputs: tuple[str | None, int],
+        *,
+        bias: bool = False,
+    ) -> None:
+        self.weight = spec.weight(outputs, inputs)
+        self.bias = spec.weight(outputs) if bias else None
+        adapter, rank = spec._replace(trained=True), (None, spec.lora_rank)
+        self.lora_a = adapter.weight(rank, inputs) if spec.lora_rank else None
+        self.lora_b = adapter.weight(outputs, rank) if spec.lora_rank else None
+        self.lora_scale = spec.lora_alpha / max(spec.lora_rank, 1)
+
+    def __call__(self, x: Float[Array, "... I"], runtime: Runtime) -> Float[Array, "... O"]:
+        y = project(x, self.weight[...], runtime)
+        if self.lora_a is not None and self.lora_b is not None:
+            narrow = project(x, self.lora_a[...], runtime)
+            y += self.lora_scale * project(narrow, self.lora_b[...], runtime)
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)

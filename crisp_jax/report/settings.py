@@ -1,0 +1,111 @@
+"""A sweep's table for a paper: a row for each setting, over its seeds, against a baseline."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from crisp_jax.evals.results import Cell, Result, Table
+from crisp_jax.report.numbers import format_number
+from crisp_jax.report.overview import cards
+from crisp_jax.report.runs import StoredRun, by_setting
+from crisp_jax.statistics.estimates import Estimate, student_mean
+from crisp_jax.workdir.sweep import Index
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+
+
+class Entry(NamedTuple):
+    mean: Estimate
+    difference: Estimate | None  # From the baseline, paired by seed.
+
+
+class Ablation(NamedTuple):
+    baseline: str
+    figures: dict[str, str]  # Each one's title, by its key.
+    rows: dict[str, list[Entry]]  # By setting.
+
+    @classmethod
+    def of(cls, index: Index | None, runs: Sequence[StoredRun]) -> "Ablation | None":
+        """Unless the sweep names its figures, those that all trials share are left out."""
+        if index is None or len(runs) < 2:
+            return None
+        settings = by_setting(runs)
+        figures = {key: title for title, key in index.figures} or {
+            card.key: card.label
+            for run in runs
+            for card in cards(run)
+            if len({_value(each, card.key) for each in runs}) > 1
+        }
+        baseline, rows = index.baseline or index.trials[0].setting, dict[str, list[Entry]]()
+        for name, own in settings.items():
+            rows[name] = []
+            for key in figures:
+                values, first = _by_seed(own, key), _by_seed(settings.get(baseline, []), key)
+                gaps = [value - first[seed] for seed, value in values.items() if seed in first]
+                difference = student_mean(gaps) if gaps and name != baseline else None
+                rows[name].append(Entry(student_mean([*values.values()]), difference))
+        return cls(baseline, figures, rows) if figures else None
+
+    @property
+    def caption(self) -> str:
+        return (
+            f"Means over seeds, with 95% intervals by Student's t. A difference is from "
+            f"{self.baseline}, paired by seed."
+        )
+
+    def table(self) -> Table:
+        titles = [name for title in self.figures.values() for name in (title, "difference")]
+        rows: list[list[Cell]] = [
+            [name, max(entry.mean.n for entry in row), *(part for entry in row for part in entry)]
+            for name, row in self.rows.items()
+        ]
+        columns = ["Setting", "Seeds", *titles]
+        return Table(title="By setting", columns=columns, rows=rows, caption=self.caption)
+
+    def section(self) -> Result:
+        return Result(title="Ablation", cluster="", blocks=[self.table()])
+
+    def records(self) -> list[dict[str, Any]]:
+        found = []
+        for name, row in self.rows.items():
+            record: dict[str, Any] = {"setting": name, "baseline": self.baseline}
+            for key, (mean, difference) in zip(self.figures, row, strict=True):
+                record[f"{key}.seeds"] = mean.n
+                for prefix, e in (key, mean), (f"{key}.difference", difference or Estimate()):
+                    record |= {prefix: e.value, f"{prefix}.low": e.low, f"{prefix}.high": e.high}
+            found.append(record)
+        return found
+
+    def latex(self) -> str:
+        """It needs the booktabs package."""
+        table = self.table()
+        rows: list[Sequence[Cell]] = [table.columns, *table.rows]
+        head, *body = (" & ".join(map(_cell, row)) + r" \\" for row in rows)
+        lines = [
+            *(r"\begin{table}", r"\centering", rf"\caption{{{_cell(self.caption)}}}"),
+            rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
+            *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{table}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _value(run: StoredRun, key: str) -> float | None:
+    return run.figures[key].estimate.value if key in run.figures else None
+
+
+def _by_seed(runs: Sequence[StoredRun], key: str) -> dict[Any, float]:
+    return {r.config.get("seed"): value for r in runs if (value := _value(r, key)) is not None}
+
+
+def _cell(cell: Cell) -> str:
+    if isinstance(cell, Estimate) and cell.value is not None:
+        text = format_number(cell.value, cell, counts=False)
+        if cell.high is not None:
+            text += r" \pm " + format_number(cell.high - cell.value, cell, counts=False)
+        return f"${text.replace('−', '-').replace(',', '{,}')}$"
+    if cell is None or isinstance(cell, Estimate):
+        return "--"
+    words = " ".join(str(cell).split())
+    return re.sub(r"[\\~^<>|[*&%$#_{}]", lambda found: _LATEX.get(found[0], "\\" + found[0]), words)

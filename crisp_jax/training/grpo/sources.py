@@ -1,0 +1,111 @@
+"""Finds what each term of `grpo.rewards` names: models, rubrics and functions."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from etils import epath
+
+from crisp_jax.config.rewards import CULTURE, GROUNDED
+from crisp_jax.config.training import GrpoConfig, PolicyConfig
+from crisp_jax.data.culture import told
+from crisp_jax.data.examples import Example, fingerprint
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.rewards.calibration import Sigmoid
+from crisp_jax.rewards.functions import Functions, RewardFunction, TextReward, load_function
+from crisp_jax.training.calibrate import Calibrate
+from crisp_jax.training.run import Run
+from data_gen.common.errors import InputError
+from data_gen.records import content_id
+
+MakeRubrics = Callable[[Mapping[str, str], epath.Path], TextReward]
+Judges = Mapping[str, ModelFolder]  # By their terms' names.
+_STAGES = {CULTURE: "rm", GROUNDED: "ngs"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    run: Run
+    grpo: GrpoConfig
+    policy: PolicyConfig
+    make_rubrics: MakeRubrics
+    extra_rewards: Sequence[RewardFunction]
+
+    @functools.cached_property
+    def examples(self) -> list[Example]:
+        prompts = self.run.dataset.prompts()
+        return self.run.dataset.with_columns(prompts) if self._functions.terms else prompts
+
+    @property
+    def from_text(self) -> list[TextReward]:
+        functions: list[TextReward] = [self._functions] if self._functions.terms else []
+        return [*filter(None, [self._rubrics]), *functions]
+
+    def check(self, coming: Collection[str]) -> None:
+        told(self.examples, self.policy.reads_culture, "policy")
+        self._check_terms(has_ngs="ngs" in coming or self._ngs() is not None)
+        for reward in self.from_text:
+            reward.fingerprint()
+        for model in self._further_models().values():
+            model.check()
+
+    def judges(self, user: str) -> Judges:
+        """With a weight of 0, an NGS that is at hand is still run, for the logs."""
+        found = {CULTURE: self.run.require("rm")} if self.grpo.terms_of("rm") else {}
+        ngs = self._ngs()
+        self._check_terms(has_ngs=ngs is not None)
+        if ngs and self.examples[0].norm and self.policy.format != "plain":
+            found[GROUNDED] = ngs
+        found = {name: self.run.as_used_by(user, model) for name, model in found.items()}
+        if not (found or self.from_text or any(t.kind != "ngs" for t in self.grpo.terms)):
+            raise InputError("GRPO has no reward. Add a term to --config.grpo.rewards.")
+        return found | self._further_models()
+
+    def sigmoids(self, judges: Judges, calibrate: Calibrate) -> dict[str, Sigmoid]:
+        own = {CULTURE: calibrate.stored(self.run)} if CULTURE in judges else {}
+        own |= {n: calibrate.of_another(self.run, m) for n, m in judges.items() if n not in _STAGES}
+        return {name: calibration.sigmoid for name, calibration in own.items()}
+
+    def fingerprints(self, judges: Judges) -> dict[str, str]:
+        """Workdirs store these, under these keys."""
+        found = {_STAGES.get(name, name): m.files.fingerprint() for name, m in judges.items()}
+        found["data"] = fingerprint(self.examples)
+        found["extra_rewards"] = self._functions.fingerprint()
+        if self.grpo.terms_of("python"):
+            rows = (json.dumps(e.columns, sort_keys=True, default=str) for e in self.examples)
+            found["columns"] = content_id(*rows)
+        return found | ({"rubrics": self._rubrics.fingerprint()} if self._rubrics else {})
+
+    @functools.cached_property
+    def _functions(self) -> Functions:
+        terms = {term.name: [load_function(term.source)] for term in self.grpo.terms_of("python")}
+        return Functions(terms | ({"extra": [*self.extra_rewards]} if self.extra_rewards else {}))
+
+    @property
+    def _rubrics(self) -> TextReward | None:
+        names = {term.name: term.source for term in self.grpo.terms_of("judge")}
+        return self.make_rubrics(names, self.run.workdir / "rubrics") if names else None
+
+    def _ngs(self) -> ModelFolder | None:
+        return self.run.find("ngs") if self.grpo.terms_of("ngs") else None
+
+    def _further_models(self) -> dict[str, ModelFolder]:
+        return {
+            term.name: ModelFolder(term.source).require_labels(1, "a model in grpo.rewards")
+            for term in self.grpo.terms_of("model")
+        }
+
+    def _check_terms(self, *, has_ngs: bool) -> None:
+        """Refuses a λ above 0 that has nothing to weigh."""
+        weight = max((t.first or t.last for t in self.grpo.terms_of("ngs")), default=0)
+        for lack, holds in {
+            "there is no NGS. Run `crisp train-ngs`, give grpo.ngs_model": has_ngs,
+            "the data has no norms. Give scenario records": all(e.norm for e in self.examples),
+            "a plain policy.format has no rationale. Change that": self.policy.format != "plain",
+        }.items():
+            if weight and not holds:
+                is_key = weight == self.grpo.ngs_weight
+                what = "grpo.ngs_weight" if is_key else "The weight of ngs"
+                fix = "set --config.grpo.ngs_weight=0" if is_key else "take it out of grpo.rewards"
+                raise InputError(f"{what} is {weight}, but {lack}, or {fix}.")

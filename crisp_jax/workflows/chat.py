@@ -1,0 +1,64 @@
+"""A conversation with a policy, a turn at a time."""
+
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from crisp_jax.data.culture import with_culture
+from crisp_jax.models.chat import Prompt
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.rewards.scorer import Scorer
+from crisp_jax.sampling.format import Output
+from crisp_jax.sampling.generator import Generator
+from data_gen.common.errors import InputError
+
+
+class Said(NamedTuple):
+    output: Output
+    score: float | None = None
+    reward: float | None = None  # If the reward model has a calibration.
+
+
+class Conversation:
+    """Keeps the turns so far. An invalid output is not kept, nor the message that led to it."""
+
+    def __init__(
+        self,
+        model: epath.PathLike,
+        reward_model: epath.PathLike | None = None,
+        *,
+        culture: str = "",
+        system: str = "",
+        seed: int = 0,
+        **sampling: Any,
+    ) -> None:
+        folders = [ModelFolder(model).require_labels(0, "a policy")]
+        if reward_model:
+            folders.append(ModelFolder(reward_model).require_labels(1, "--reward-model"))
+        for folder in folders:
+            if folder.reads("culture") and not culture:
+                raise InputError(f"{folder.name} was trained to read the culture. Give --culture.")
+        self._generator, self._scorer = Generator(model), reward_model and Scorer(reward_model)
+        self._culture, self._seed, self._sampling = culture, seed, sampling
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self.turns = list(self._opening)
+
+    def restart(self) -> None:
+        self.turns = list(self._opening)
+
+    def say(self, message: str) -> Said:
+        turns, generator = [*self.turns, {"role": "user", "content": message}], self._generator
+        asked = self._told(turns, generator.folder)
+        ((output,),) = generator.generate([asked], seed=self._seed, **self._sampling)
+        self._seed += 1
+        if not output.valid:
+            return Said(output)
+        self.turns = [*turns, {"role": "assistant", "content": output.answer}]
+        if not isinstance(scorer := self._scorer, Scorer):
+            return Said(output)
+        (scores,) = scorer.score([(self._told(turns, scorer.folder), [output.answer])])
+        reward = float(scorer.reward(scores)[0]) if scorer.calibration else None
+        return Said(output, float(scores[0]), reward)
+
+    def _told(self, turns: Prompt, folder: ModelFolder) -> Prompt:
+        return with_culture(turns, self._culture) if folder.reads("culture", True) else turns

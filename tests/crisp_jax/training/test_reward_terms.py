@@ -1,0 +1,191 @@
+"""`grpo.rewards`: how it is read, what each kind of term gives, and dynamic sampling."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from small_runs import small_config
+from test_grpo_step import EXAMPLES, POLICY, compilations, sample
+
+import crisp_jax
+from crisp_jax.config.rewards import Term, read_terms
+from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.rewards.calibration import Calibration, Sigmoid
+from crisp_jax.rewards.functions import Functions
+from crisp_jax.sampling.generator import read_rollout
+from crisp_jax.training.grpo.text import Texts
+from crisp_jax.training.tally import Tally
+from crisp_jax.workdir.rollouts import read_rollouts
+from crisp_jax.workflows.settings import Settings
+
+TASK = """
+def check(examples, outputs):
+    return [int(e.columns["Bonus"]) + len(o.answer) % 2 for e, o in zip(examples, outputs)]
+"""
+
+
+@pytest.fixture(autouse=True)
+def one_device(monkeypatch, runtime):
+    monkeypatch.setattr("crisp_jax.workflows.runs.make_runtime", lambda shared: runtime)
+
+
+def start(models, runtime, judges, functions, *overrides):
+    sizes = "grpo.batch_size=4", "grpo.group_size=8", "policy.rationale_budget=1"
+    settings = Settings(small_config(models, *sizes, *overrides))
+    (job,) = (settings.job(stage) for stage in settings.stages if stage.name == "grpo")
+    folders = {name: ModelFolder(path) for name, path in judges.items()}
+    rewards = [Functions({name: [fn]}) for name, fn in functions.items()]
+    texts = Texts(EXAMPLES, job.policy, ModelFolder(models(**POLICY)), folders, rewards)
+    sigmoids = {name: Sigmoid(0.1 * n, 2.0 + n) for n, name in enumerate(judges)}
+    return job.start(texts, runtime, sigmoids=sigmoids, seed=0, steps=10)
+
+
+def test_terms_are_read_from_the_command_line_with_their_weights_and_schedules():
+    flag = "grpo.rewards=ngs, length=-.5,model:a=b/rm=1..0,model:c/rm,python:x.py:f=2e-1"
+    items = crisp_jax.load_config("planted", [flag]).grpo.rewards
+    assert read_terms(items, {"ngs": 0.3}) == [
+        Term("grounded", "ngs", "", 0.3, 0.3),
+        Term("length", "length", "", -0.5, -0.5),
+        Term("model/rm", "model", "a=b/rm", 1, 0),
+        Term("model/rm-2", "model", "c/rm", 1, 1),
+        Term("python/f", "python", "x.py:f", 0.2, 0.2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "message"),
+    [
+        (("lenght",), "holds 'lenght'. Give one of rm, ngs, length, format, model:"),
+        (("python",), "holds 'python'"),
+        (("rm=much",), "holds 'rm=much'"),
+        (("rm", "rm=2"), "holds rm twice"),
+        (("python:no_such_module.f",), "can't load python:no_such_module.f .*ModuleNotFound"),
+        (("python:math.pi",), "not a function"),
+        (("judge:cultural",), "No model is set for the role 'reward'"),
+        (("model:{policy}",), "is a language model, but a model in grpo.rewards"),
+    ],
+)
+def test_a_bad_term_is_refused_before_any_training(models, tmp_path, rewards, message):
+    config = small_config(models)
+    config.grpo.rewards = tuple(item.format(policy=models()) for item in rewards)
+    with pytest.raises(crisp_jax.InputError, match=message):
+        crisp_jax.run_pipeline(config, tmp_path)
+    assert not (tmp_path / "sft").exists()
+
+
+def test_the_reward_is_the_weighted_sum_and_new_weights_compile_nothing(models, runtime):
+    def parity(examples, outputs):
+        sizes.append(len(outputs))
+        return [len(output.answer) % 2 for output in outputs]
+
+    judges, sizes = {"culture": models(labels=1), "model/b": models(labels=1, seed=1)}, []
+    flags = (
+        "grpo.rewards=rm=2..4,model:b=-1,length=0.5,format=3,python:m.f",
+        "grpo.overlong_penalty=2",
+    )
+    step, state = start(
+        models, runtime, judges, {"python/f": parity}, *flags, "grpo.overlong_share=0.9"
+    )
+    rollout, format = jax.tree.map(np.array, sample(step, state)), step.texts.format
+    for b, g in np.ndindex(4, 8):
+        ids = format.encode_output("wait", "Bow" + " and" * g + " the" * (b % 2)) + [94]
+        rollout.responses.ids[b, g, : len(ids)] = ids
+        rollout.responses.length[b, g], rollout.ended[b, g] = len(ids), g > 0
+    placed, used = runtime.replicate(rollout), rollout.responses.length / 18
+    step.reward(range(4), placed, Tally(), on_device=True, progress=0.0)
+    with compilations() as compiled:
+        rewards = step.reward(range(4), placed, tally := Tally(), on_device=True, progress=0.25)
+    assert (step.on_device, compiled) == (True, [])
+
+    answers = [[output.answer for output in group] for group in read_rollout(rollout, format)]
+    groups = [(e.prompt, own) for e, own in zip(EXAMPLES, answers, strict=True)]
+    first, second = (np.array(crisp_jax.Scorer(m, runtime).score(groups)) for m in judges.values())
+    terms = {
+        "culture": (2.5, 1 / (1 + np.exp(-first / 2))),
+        "model/b": (-1, 1 / (1 + np.exp(-(second - 0.1) / 3))),
+        "length": (0.5, -used),
+        "overlong": (2, -np.clip((used - 0.1) / 0.9, 0, 1)),
+        "python/f": (1, np.vectorize(len)(answers) % 2),
+    }
+    expected, logged = 3 + sum(w * values for w, values in terms.values())[:, 1:], tally.read()
+    np.testing.assert_allclose(rewards.total[:, 1:], expected, atol=1e-4)
+    np.testing.assert_allclose(rewards.ranked[:, 0], expected.min(1) - 3.05, atol=1e-4)
+    for name, (_, values) in terms.items():
+        assert logged[f"reward/{name}"] == pytest.approx(values[:, 1:].mean(), abs=1e-4)
+    assert logged["reward/format"] == 7 / 8
+    step.reward(range(3), placed, Tally(), on_device=True)
+    assert sizes == [32, 32, 24]  # Never a group that only pads the batch.
+
+
+@pytest.mark.parametrize("staleness", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_dynamic_sampling_fills_the_batch_with_groups_that_have_a_signal(
+    models, runtime, staleness
+):
+    def varied_for_two_prompts(examples, outputs):
+        return [100 * (i % 2) * (e.cluster in "13") for i, e in enumerate(examples)]
+
+    flags = "grpo.rewards=python:m.f", "grpo.signal_threshold=1", "grpo.advantage=batch"
+    flags += "grpo.dynamic_sampling=True", "grpo.max_refills=9", f"grpo.max_staleness={staleness}"
+    step, state = start(models, runtime, {}, {"python/f": varied_for_two_prompts}, *flags)
+    shown = []
+    _, tally = step(state, 0, lambda _, batch: shown.append(batch))
+    (chosen, rollout, rewards), logged = jax.device_get(shown[0]), tally.read()
+    assert set(chosen) == {1, 3}
+    assert 1 <= logged["refills"] < 9
+    assert (logged["unfilled_share"], logged["no_signal_share"] >= 0.5) == (0, True)
+    outputs = read_rollout(rollout, step.texts.format)
+    assert rewards.valid.tolist() == [[output.valid for output in group] for group in outputs]
+    assert len({group[0].text + group[1].text for group in outputs}) == 4
+    expected = (rewards.ranked - rewards.ranked.mean(1, keepdims=True)) / rewards.ranked.std(ddof=1)
+    np.testing.assert_allclose(rewards.advantages, expected, atol=1e-4)
+
+
+def test_prompts_and_a_function_are_enough_for_a_run(models, tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    rows = "".join(f"Guest {n}?;{10 * n}\r\n" for n in range(30))
+    (tmp_path / "rows.csv").write_text(f"Prompt;Bonus\r\n{rows}", "utf-8-sig")
+    config = small_config(models, f"grpo.rewards=python:{tmp_path}/task.py:check")
+    config.stages, config.data.path = crisp_jax.default_config().stages, f"{tmp_path}/rows.csv"
+    config.policy.update(model=str(models(**POLICY)), format="plain", rationale_budget=0)
+    results = crisp_jax.run_pipeline(config, tmp_path / "w")
+
+    assert results["policy.reward/python/check_after"] == results["policy.reward_after"]
+    assert not (tmp_path / "w/rm").exists()
+    logged = read_rollouts(tmp_path / "w/policy", 5)
+    assert {row["step"] for row in logged} == {1}
+    assert {row["valid"] for row in logged} == {False, True}
+    for row in logged:
+        expected = 10 * int(row["prompt"][6:-1]) + len(row["answer"]) % 2 if row["valid"] else None
+        assert row["reward"] == row["reward/python/check"] == expected
+    assert any(row["advantage"] for row in logged)
+    assert "Training rollouts" in (tmp_path / "w/report.html").read_text()
+    (tmp_path / "rows.csv").write_text(f"Prompt;Bonus\r\n{rows.replace(';10', ';11')}")
+    with pytest.raises(crisp_jax.InputError, match="fingerprint.columns"):
+        crisp_jax.train_grpo(config, tmp_path / "w")
+
+
+@pytest.mark.slow
+def test_each_further_model_has_its_own_calibration_and_wandb_continues_a_run(
+    models, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    brought = shutil.copytree(models(labels=1, seed=1), tmp_path / "brought")
+    weights = ModelFolder(brought).files.fingerprint()
+    Calibration(1e3, 1.0, 1.0, 9, weights).save(brought / "calibration.json")
+    flags = f"grpo.rewards=model:{brought},model:{models(labels=1)}", "logging.wandb_project=test"
+    config = small_config(models, *flags, f"policy.model={models(**POLICY)}")
+    config.policy.update(format="plain", rationale_budget=0)
+    for config.grpo.steps in (1, 2):
+        results = crisp_jax.train_grpo(config, tmp_path / "w")
+    stored = [json.loads(f.read_text()) for f in (tmp_path / "w/policy/calibrations").iterdir()]
+    assert sorted(each["median"] > 100 for each in stored) == [False, True]
+    other = results[f"policy.reward/model/{models(labels=1).name}_after"]
+    assert results["policy.reward/model/brought_after"] == 0 < other
+
+    run = json.loads((tmp_path / "w/policy/wandb.json").read_text())["id"]
+    logs = sorted((tmp_path / "w/policy/wandb").glob("offline-run-*/*.wandb"))
+    assert [log.name for log in logs] == [f"run-{run}.wandb"] * 2
+    assert all(b"train/reward/model/brought" in log.read_bytes() for log in logs)
