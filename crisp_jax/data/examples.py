@@ -17,6 +17,7 @@ from crisp_jax.models.chat import Prompt
 from data_gen import records
 from data_gen.common.errors import InputError
 from data_gen.common.progress import shown
+from data_gen.records.files import with_rows
 from data_gen.records.pairs import Balance
 from data_gen.records.rows import fold
 from data_gen.records.schemas import Question, RatedResponse
@@ -132,7 +133,7 @@ class Dataset:
         kinds: Any = records.Scenario, records.PreferencePair, records.Demonstration
         kind: type[Any] = next(filter(self.has, kinds), Question)
         rows: dict[tuple[str, ...], dict[str, Any]] = {}
-        for record, row in records.with_rows(self.path, kind, self.reading):
+        for record, row in with_rows(self.path, kind, self.reading):
             asked = record.messages if kind is records.PreferencePair else record.prompt
             culture = getattr(record, "culture", None) or ""
             rows.setdefault((str(as_prompt(asked)), culture, getattr(record, "norm", "")), row)

@@ -43,6 +43,7 @@ class _Trial(BaseModel):
     def setting(self) -> str:
         """What it shares with the trials that differ only in their seed, in a few words."""
         values = self.swept if self.variants else self.overrides
+        values = dict(sorted(values.items(), key=lambda item: not isinstance(item[1], str)))
         ends = [key.rpartition(".")[2] for key in values]
         words = [*self.variants.values()]
         for (key, value), end in zip(values.items(), ends, strict=True):

@@ -11,7 +11,6 @@ from data_gen.records.files import (
     find_records,
     from_rows,
     read_records,
-    with_rows,
     write_records,
     write_tfds,
 )
@@ -53,7 +52,6 @@ __all__ = [
     "read_records",
     "read_rows",
     "select_pairs",
-    "with_rows",
     "write_records",
     "write_tfds",
 ]

@@ -15,6 +15,7 @@ from doc_examples import PAGES, ROOT
 from stand_in_cloud import Cloud
 
 from crisp_configs import config_names, load_config, split_overrides
+from crisp_configs.presets import PRESET
 from crisp_jax.cli.main import main as crisp
 from crisp_jax.workflows.registry import evaluations
 from crisp_jax.workflows.settings import Settings
@@ -93,7 +94,8 @@ def check_mention(words, cloud):
     """Running text may name a command or a key alone, and a placeholder is in capitals."""
     for override in split_overrides(words)[0]:
         key = re.sub(r"\b[A-Z]+\b", r"[\\w.]+", override.split("=")[0][len("--config.") :])
-        assert any(re.fullmatch(key, k) for p in ("train", "data") for k in config_keys(p)), key
+        known = PRESET, *config_keys("train"), *config_keys("data")
+        assert any(re.fullmatch(key, k) for k in known), key
     if words[0] in PROGRAMS:
         parser = commands()[words[0] if words[1][0] == "-" else " ".join(words[:2])]
         flags = {word.split("=")[0] for word in split_overrides(words)[1] if word[:2] == "--"}

@@ -33,7 +33,7 @@ def open_memo(root):
 
 def open_shared(root):
     settings = json.loads((STORED / "sweep/shared/done.json").read_text())["settings"]
-    return sweep._await_shared(ConfigDict(settings), root / "sweep/shared", 0)
+    return sweep._await_shared(ConfigDict(settings), root / "sweep/shared", 0, wait=0)
 
 
 def open_town(root):

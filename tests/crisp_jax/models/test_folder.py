@@ -79,7 +79,7 @@ def test_only_the_top_layers_are_trained_when_asked(models, runtime):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture 'gpt2'.*Qwen3, Qwen2, Llama"),
+        ({"model_type": "gpt2"}, "architecture 'gpt2'.*Qwen3, .*Llama, .*Gemma3"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
         ({"hidden_size": "wide"}, "has a bad config.json.*hidden_size"),
         ({"num_hidden_layers": 0, "layer_types": []}, "num_hidden_layers is 0"),

@@ -30,7 +30,9 @@ from data_gen.common.errors import InputError
 WIDTH, MLP, LAYERS, VOCAB, P, G, R = 256, 768, 3, 1280, 96, 4, 200
 
 
-@pytest.mark.parametrize(("name", "billions"), [*zip(SHAPES, [0.6, 4, 8.2, 7.6, 4], strict=True)])
+@pytest.mark.parametrize(
+    ("name", "billions"), [*zip(SHAPES, [0.6, 4, 8.2, 7.6, 30.5, 27.2, 4], strict=True)]
+)
 def test_the_carried_shapes_have_the_published_sizes(name, billions):
     weights = named_weights(Decoder(read_architecture(SHAPES[name]))).values()
     assert round(sum(math.prod(v.get_value().shape) for v in weights) / 1e9, 1) == billions

@@ -140,6 +140,7 @@ def test_a_part_waits_while_the_owner_lives_and_stops_once_it_is_silent(
 def test_the_owner_shows_life_while_it_trains(tmp_path, runs, monkeypatch):
     def train(config, folder):
         time.sleep(0.2 * (folder.name == "shared"))
+        open_run(config, folder)[1].results.record({})
         return {}
 
     monkeypatch.setattr(sweep.heartbeat, "SECONDS", 0.01)
