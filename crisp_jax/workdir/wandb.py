@@ -40,7 +40,7 @@ class WandbRun:
                 job_type=folder.name,
                 config=dict(settings),
                 allow_val_change=True,
-                dir=None if is_remote(folder) else folder,
+                dir=None if is_remote(folder) else str(folder),
                 reinit="create_new",
                 settings=wandb.Settings(console="off", disable_git=True, quiet=True),
             )
