@@ -66,7 +66,8 @@ def _count(config: Any, workdir: str) -> None:
     print(columns(rows))
     print(
         f"Estimates, for answers of {ANSWER_TOKENS} tokens, with no hidden thinking, re-ask, vote "
-        "or stored reply. Dollars go by llm.input_price and llm.output_price."
+        "or stored reply. Dollars go by llm.input_price and llm.output_price.\nThe town and the "
+        "encounters make more calls than this when the models act well."
     )
     for name, reason in left_out.items():
         print(f"{name} is left out. {reason}")

@@ -75,7 +75,9 @@ def _plan(args: argparse.Namespace) -> None:
         "evaluation or refills. Expect more."
     )
     if unknown := next((own["not_counted"] for own in found.values() if own), None):
-        print(f"They leave out {', '.join(unknown)}, whose data is not here. Set each one's steps.")
+        print(
+            f"They leave out {', '.join(unknown)}, whose data can't be read here. Set each one's steps."
+        )
     if not all(found.values()):
         print("With --topology, a slice is tried in other layouts too.")
 

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from etils import epath
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
@@ -26,7 +27,7 @@ class Workbench:
     Attributes:
         llm: that block of the config, as the chat client takes it.
         templates: the folder of the user's own prompts, if any.
-        folder: WORKDIR/eval, which holds results and everything generated or judged.
+        outputs: where an evaluation writes: the workdir, unless this is a dry run.
         cuts: by model, the requests in which a text was cut to fit.
     """
 
@@ -35,10 +36,15 @@ class Workbench:
     ) -> None:
         self.run, self.settings, self.policy, self.llm = run, settings, policy, llm
         self.seed, self.runtime, self.templates = run.shared.seed, run.runtime, llm.prompts
-        self.folder = run.workdir / "eval"
+        self.outputs = run.workdir
         self.cuts: dict[str, set[str]] = collections.defaultdict(set)
         self._loaded: dict[Hashable, Any] = {}
         self._made: dict[Hashable, Any] = {}
+
+    @property
+    def folder(self) -> epath.Path:
+        """It holds results, and everything generated or judged."""
+        return self.outputs / "eval"
 
     @property
     def follows_paper(self) -> bool:

@@ -58,7 +58,7 @@ def draw(block: Chart | Network, salt: str, *, width: float = 5.2) -> str:
 
 def _frame(chart: Chart, width: float, legend_rows: int) -> Axes:
     """Axes with margins worked out from the labels. A layout engine would draw each chart twice."""
-    left, height, top, bottom = 0.65, min(2.3, 0.45 * width), 0.1 + 0.24 * legend_rows, 0.48
+    left, height, top, bottom = 0.65, min(2.3, 0.45 * width), 0.14 + 0.2 * legend_rows, 0.48
     if chart.kind == "dots":
         rows = _rows(chart)
         left = 0.2 + _LETTER * max((len(_short(row)) for row in rows), default=0)
@@ -84,7 +84,8 @@ def _numbers(series: Series) -> np.ndarray:
 def _draw_chart(chart: Chart, width: float) -> Figure:
     room = int((width - 0.6) / _LETTER)
     labels = [textwrap.wrap(series.label, room, max_lines=4) or [""] for series in chart.series]
-    labels = labels if len(labels) > 1 else []
+    labels = [own for own, series in zip(labels, chart.series, strict=True) if series.y]
+    labels = labels if len(chart.series) > 1 else []
     longest = max((len(line) for lines in labels for line in lines), default=0)
     columns = max(1, int(width / (0.6 + _LETTER * longest)))
     axes = _frame(chart, width, -(-len(labels) // columns) * max(map(len, labels), default=0))
@@ -93,6 +94,8 @@ def _draw_chart(chart: Chart, width: float) -> Figure:
     rows, handles = _rows(chart), []
     for i, series in enumerate(chart.series):
         line, colour = ("-", _GREY) if series.reference else next(styles)
+        if not series.y:
+            continue
         y, low, high = _numbers(series)
         if chart.kind == "dots":
             offset = (i - (len(chart.series) - 1) / 2) * min(0.22, 0.7 / len(chart.series))

@@ -54,11 +54,11 @@ def curves(runs: Sequence[StoredRun], titles: Mapping[str, str]) -> Result | Non
                 found = [_kinds(run.metrics.get(stage, []), x_key, key) for run in own]
                 if len(runs) == 1:
                     series += found[0]
-                elif seeds := [kinds[0] for kinds in found if kinds]:
-                    series.append(_averaged(setting, seeds))
-            if series:
+                else:  # One with no points still takes its colour, which then holds in all charts.
+                    series.append(_averaged(setting, [kinds[0] for kinds in found if kinds]))
+            if any(each.y for each in series):
                 only = f" ({series[0].label})" if len(series) == len(runs) == 1 else ""
-                x_label = "Sampled responses" if stage == "policy" else "Step"
+                x_label = "Responses trained on" if stage == "policy" else "Step"
                 title = f"{stage_title}: {label}{only.replace(' (train)', '')}"
                 result.blocks.append(
                     Chart(kind="lines", title=title, series=series, x_label=x_label)
@@ -85,6 +85,8 @@ def _kinds(rows: list[dict[str, Any]], x_key: str, key: str) -> list[Series]:
 
 def _averaged(label: str, seeds: list[Series]) -> Series:
     """As far as the shortest goes."""
+    if not seeds:
+        return Series(label=label, x=[], y=[])
     shortest = min(seeds, key=lambda series: float(series.x[-1]))
     if len(seeds) == 1:
         return shortest.model_copy(update={"label": label})

@@ -107,7 +107,8 @@ class Generator:
         )
 
         outputs: list[list[Output]] = []
-        for start in tqdm(range(0, len(prompts), size), "generating", delay=5, leave=False):
+        starts = range(0, len(prompts), size)
+        for start in tqdm(starts, "generating", delay=5, leave=False, disable=len(starts) == 1):
             rows = [item.prompt for item in encoded[start : start + size]]
             own_keys: Any = self.runtime.replicate(np.resize(keys[start : start + size], (size, 2)))
             rollout = sampler(self.model, rows + [[]] * (size - len(rows)), own_keys).rollout

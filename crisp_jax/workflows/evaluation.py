@@ -46,7 +46,7 @@ def count_evaluations(
     session = open_session(config, open_run(config, workdir)[1], DrySession)
     chosen = choose_evaluations(config)
     with tempfile.TemporaryDirectory() as scratch:
-        session.folder = epath.Path(scratch)
+        session.outputs = epath.Path(scratch)
         inputs, left_out = prepare(session, chosen)
         for name, prepared in inputs.items():
             session.evaluation = name

@@ -75,7 +75,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
             if (worse := own[i]) and worse.answer:
                 sides = {"chosen": better.answer, "rejected": worse.answer}
                 pairs.append(PreferencePair.model_validate(row | sides))
-    folder = session.run.workdir / FOLDER
+    folder = session.outputs / FOLDER
 
     def write() -> None:
         write_output(folder, "demonstrations", demonstrations)

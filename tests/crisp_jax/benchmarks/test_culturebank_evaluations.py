@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 import re
 
@@ -8,12 +9,14 @@ from culturebank_samples import conversation, published, weighed, write_table, y
 from eval_kit import RuleScorer, by_model, config_for, house, run_with_scorers, values, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
+from ml_collections import ConfigDict
 from scipy.spatial.distance import jensenshannon
 from scripted_server import Http, ScriptedServer
 
 from crisp_jax.benchmarks.culturebank.opinions import jensen_shannon
 from crisp_jax.data.examples import Dataset
 from crisp_jax.evals import evaluate
+from crisp_jax.workflows.evaluation import count_evaluations
 from data_gen.common.errors import InputError
 from data_gen.records import PreferencePair, read_records
 
@@ -129,6 +132,8 @@ def test_the_second_stage_takes_poor_training_answers_that_were_mended(tmp_path)
     script = by_model(m=model, judge=judge)
     found = figures("culturebank_pairs", tmp_path, script, **bank(tmp_path, rows))
     assert (found["questions"], found["poor"], found["pairs"]) == (3, 2, 1)
+    stored = json.loads((tmp_path / "w/config.json").read_text())["config"]
+    assert count_evaluations(ConfigDict(stored), tmp_path / "w")[0]  # It must replace nothing.
     (pair,) = read_records(tmp_path / "w/second_stage", PreferencePair)
     assert (pair.chosen, pair.rejected) == ("Informed.", "Vague.")
     assert "house1" in pair.prompt and "gift" not in pair.prompt
