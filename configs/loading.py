@@ -135,7 +135,7 @@ def _apply(config: ConfigDict, override: str) -> None:
         raise InputError(f"Unknown config key {key}. Did you mean {_PREFIX}{nearest[0]}?")
     if isinstance(values[key], tuple) and (words := _BARE_WORDS.fullmatch(text)):
         override = f"{key}={tuple(word.strip() for word in words[1].split(','))}"  # Such as rm,ngs
-    elif isinstance(values[key], tuple) and re.search("[=:]", text) and text[0] not in "([":
+    elif isinstance(values[key], tuple) and re.match(r"[^(\['\"].*[=:]", text):
         override = f"{key}={tuple(pair.strip() for pair in text.split(','))}"  # Such as a=b,c=d
     parser = flags.FlagValues()
     argv = ["", _PREFIX + override]

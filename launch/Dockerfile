@@ -6,5 +6,5 @@ COPY setup.py pyproject.toml README.md launch/constraints.txt ./
 COPY configs configs
 COPY crisp_jax crisp_jax
 COPY data_gen data_gen
-RUN pip install --no-cache-dir --constraint constraints.txt '.[tpu]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[tpu,wandb]'
 ENTRYPOINT ["crisp"]

@@ -28,7 +28,7 @@ install() {
   command -v uv >/dev/null || python3 -m pip install --quiet --user uv
   [[ -x venv/bin/python ]] || uv venv --quiet --python 3.11 venv
   uv pip install --quiet --python venv/bin/python --constraint source/launch/constraints.txt \
-    --editable './source[tpu]'
+    --editable './source[tpu,wandb]'
 }
 
 # config.json goes last, so that a staged model that has one is whole.

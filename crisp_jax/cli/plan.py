@@ -75,9 +75,7 @@ def _plan(args: argparse.Namespace) -> None:
         "evaluation or refills. Expect more."
     )
     if unknown := next((own["not_counted"] for own in found.values() if own), None):
-        print(
-            f"They leave out {', '.join(unknown)}, whose data can't be read here. Set each one's steps."
-        )
+        print(f"They leave out {', '.join(unknown)}: its data can't be read here. Set its steps.")
     if not all(found.values()):
         print("With --topology, a slice is tried in other layouts too.")
 

@@ -58,8 +58,6 @@ class Sources:
         if ngs and self.examples[0].norm and self.policy.format != "plain":
             found[GROUNDED] = ngs
         found = {name: self.run.as_used_by(user, model) for name, model in found.items()}
-        if not (found or self.from_text or any(t.kind != "ngs" for t in self.grpo.terms)):
-            raise InputError("GRPO has no reward. Add a term to --config.grpo.rewards.")
         return found | self._further_models()
 
     def sigmoids(self, judges: Judges, calibrate: Calibrate) -> dict[str, Sigmoid]:
@@ -97,8 +95,10 @@ class Sources:
         }
 
     def _check_terms(self, *, has_ngs: bool) -> None:
-        """Refuses a λ above 0 that has nothing to weigh."""
+        """Refuses a run with no reward, and a λ above 0 that has nothing to weigh."""
         weight = max((t.first or t.last for t in self.grpo.terms_of("ngs")), default=0)
+        if not (weight or self.extra_rewards or any(t.kind != "ngs" for t in self.grpo.terms)):
+            raise InputError("GRPO has no reward. Add a term to --config.grpo.rewards.")
         for lack, holds in {
             "there is no NGS. Run `crisp train-ngs`, give grpo.ngs_model": has_ngs,
             "the data has no norms. Give scenario records": all(e.norm for e in self.examples),

@@ -31,7 +31,7 @@ def sentencepiece_tokenizer(folder):
     return AutoTokenizer.from_pretrained(folder, chat_template=INST)
 
 
-@pytest.fixture(scope="module", params=["chatml", "qwen3", "r1", "sentencepiece"])
+@pytest.fixture(scope="module", params=["chatml", "qwen3", "r1", "gemma3", "sentencepiece"])
 def chat(request, tmp_path_factory):
     return Chat(
         {
@@ -39,6 +39,9 @@ def chat(request, tmp_path_factory):
             "qwen3": lambda: tiny.tokenizer(tiny.real_template("qwen3")),
             "r1": lambda: tiny.tokenizer(
                 tiny.real_template("deepseek_r1_distill"), tiny.R1_CONTROLS
+            ),
+            "gemma3": lambda: tiny.tokenizer(
+                tiny.real_template("gemma3"), ["<bos>", "<start_of_turn>", "<end_of_turn>"]
             ),
             "sentencepiece": lambda: sentencepiece_tokenizer(tmp_path_factory.mktemp("pieces")),
         }[request.param]()

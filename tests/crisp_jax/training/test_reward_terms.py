@@ -58,6 +58,7 @@ def test_terms_are_read_from_the_command_line_with_their_weights_and_schedules()
     ("rewards", "message"),
     [
         (("lenght",), "holds 'lenght'. Give one of rm, ngs, length, format, model:"),
+        ((), "has no reward"),
         (("python",), "holds 'python'"),
         (("rm=much",), "holds 'rm=much'"),
         (("rm", "rm=2"), "holds rm twice"),
