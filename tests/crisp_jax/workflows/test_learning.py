@@ -60,7 +60,9 @@ def test_carry_over_learns_too(planted, tmp_path):
 def test_another_objective_with_dapos_parts_learns_too(planted, tmp_path):
     flags = "preset=dapo", "grpo.objective=cispo", "grpo.advantage=rloo", "grpo.minibatch_size=8"
     flags += "grpo.entropy_weight=0.001", "grpo.signal_threshold=0.1", "grpo.steps=60"
-    results = crisp("grpo", tmp_path, f"init_from={planted[0]}", *flags)
+    for stage in ("rm", "ngs", "sft"):
+        (tmp_path / stage).symlink_to(planted[0] / stage)
+    results = crisp("grpo", tmp_path, *flags)
     assert results["policy.compliance_after"] - results["policy.compliance_before"] >= 0.25
     assert max(row.get("refills", 0) for row in read_metrics(tmp_path / "policy")) > 0
 
