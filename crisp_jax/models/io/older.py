@@ -20,7 +20,10 @@ def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
         rope = dict(rope["full_attention"])
     older["rope_theta"] = rope.pop("rope_theta")
     older["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    return {key: value for key, value in config.items() if key != "rope_parameters"} | older
+    if "num_local_experts" in config:
+        older["num_experts"] = config["num_local_experts"]
+    newer = "rope_parameters", "num_local_experts"
+    return {key: value for key, value in config.items() if key not in newer} | older
 
 
 def save_tokenizer(tokenizer: Any, folder: epath.Path) -> None:

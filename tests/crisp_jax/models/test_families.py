@@ -94,6 +94,9 @@ def test_a_saved_reward_model_scores_alike_in_transformers(models, runtime, tmp_
     pack, _ = tiny.one_pack([EncodedGroup(_IDS[:11], [_IDS[11:25]])], 25, runtime)
     ours = jax.jit(classify, static_argnums=2)(ModelFolder(tmp_path).load(runtime), pack, runtime)
     theirs = tiny.torch_model(tmp_path, 1)
+    assert ("num_experts" in ModelFolder(tmp_path).config) == (
+        "moe" in family
+    )  # As 4.57 spells it.
     assert [type(theirs).__name__] == ModelFolder(tmp_path).config["architectures"]
     assert ours[0, -1, 0] == pytest.approx(
         theirs(torch.tensor([_IDS[:25]])).logits.item(), abs=1e-4
