@@ -23,10 +23,11 @@ from data_gen.records import ScoredScenario, read_records, write_records
 # A longer warm start is more even: GRPO can't find an action that the policy hardly ever samples.
 RECIPE = "sft.steps=64", "sft.final_share=0", "grpo.steps=100", "grpo.eval_prompts=1"
 SEEDS = {f"seed_{seed}": (f"seed={seed}",) for seed in range(3)}
+_SHORT = "grpo.steps=60"  # As in `first_run`, which has learnt most of the norms by then.
 CHANGES = {
     "no_ngs": ("grpo.ngs_weight=0",),
-    "not_told": ("policy.reads_culture=False",),
-    "shuffled": ("grpo.ngs_weight=0", "grpo.reward_model={root}/shuffled_labels/rm"),
+    "not_told": ("policy.reads_culture=False", _SHORT),
+    "shuffled": ("grpo.ngs_weight=0", "grpo.reward_model={root}/shuffled_labels/rm", _SHORT),
 }
 TRIALS = SEEDS | CHANGES
 _SAMPLES = 4
