@@ -3,7 +3,7 @@
     python benchmarks/cultures.py --workdir runs/cultures
 
 The trials share `first_run`'s world and scorers. Each seed has a warm start of its own, and the
-other trials take seed 0's. It takes hours on two cores, and the same command continues.
+other trials take seed 0's. It takes two hours on two cores, and the same command continues.
 """
 
 import argparse
