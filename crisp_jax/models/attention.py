@@ -56,6 +56,12 @@ def packed_attention(
     return attend
 
 
+def attention_by_sight(pack: Pack, arch: Architecture, runtime: Runtime) -> dict[Sight, Callable]:
+    """Made before the scan over layers, so that the pack's spans are not worked out in each."""
+    sights = dict.fromkeys(kind.sight for kind in arch.kinds)
+    return {sight: packed_attention(pack, runtime, sight) for sight in sights}
+
+
 def cached_heads(arch: Architecture, runtime: Runtime) -> int:
     """The key heads that `for_every_shard` gives."""
     return _key_heads(arch.heads, arch.kv_heads, runtime)

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from crisp_jax.models.architecture import Sight
-from crisp_jax.models.attention import packed_attention
+from crisp_jax.models.attention import attention_by_sight
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.logits import Allowed, Scaling, chunked_log_probs
 from crisp_jax.models.pack import Pack
@@ -15,10 +14,8 @@ from crisp_jax.parallel.runtime import Runtime
 
 
 def hidden_states(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T D"]:
-    def attend(sight: Sight, *qkv: Array) -> tuple[Array, None]:
-        return packed_attention(pack, runtime, sight)(*qkv), None
-
-    return model(pack.ids, pack.position, attend, runtime)[0]
+    attend = attention_by_sight(pack, model.arch, runtime)
+    return model(pack.ids, pack.position, lambda s, *qkv: (attend[s](*qkv), None), runtime)[0]
 
 
 def classify(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T labels"]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from crisp_jax.data.tokens import Tokens
 from crisp_jax.models.architecture import Sight
-from crisp_jax.models.attention import for_every_shard, packed_attention
+from crisp_jax.models.attention import attention_by_sight, for_every_shard
 from crisp_jax.models.decoder import Decoder, map_weights, unstacked, without_adapters
 from crisp_jax.models.logits import to_logits
 from crisp_jax.models.pack import Pack
@@ -98,10 +98,11 @@ def prefill(
     """Caches prompts, and begun responses: each its opening token, and then its `ids`."""
     written = pack.in_response & (pack.offset > 0)
     tokens = jnp.where(written, ids[pack.group, pack.response - 1, pack.offset - 1], pack.ids)
+    attend = attention_by_sight(pack, model.arch, decoding)
 
     def attend_and_keep(sight: Sight, q: Array, k: Array, v: Array) -> tuple[Array, list[Array]]:
         kept = [for_every_shard(x, q.shape[2], decoding) for x in (k, v)]
-        mixed = packed_attention(pack, decoding, sight)(q, k, v)
+        mixed = attend[sight](q, k, v)
         return mixed, [decoding.constrain(x, "batch", None, "heads") for x in kept]
 
     _, (keys, values) = model(tokens, pack.position, attend_and_keep, decoding)
