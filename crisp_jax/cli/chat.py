@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
+import re
 import sys
-import unicodedata
 from typing import Any
 
 from crisp_jax.cli.models import add_sampling, sampling_of
@@ -53,8 +53,4 @@ def _chat(args: argparse.Namespace) -> None:
 
 def _show(text: str) -> None:
     """A model's control characters would act on the terminal."""
-    is_safe = (c in "\n\t" or unicodedata.category(c) != "Cc" for c in text)
-    print(
-        "".join(c if ok else ascii(c)[1:-1] for c, ok in zip(text, is_safe, strict=True)),
-        flush=True,
-    )
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], text), flush=True)

@@ -38,7 +38,8 @@ class Conversation:
         for folder in folders:
             if folder.reads("culture") and not culture:
                 raise InputError(f"{folder.name} was trained to read the culture. Give --culture.")
-        self._generator, self._scorer = Generator(model), reward_model and Scorer(reward_model)
+        self._generator = Generator(folders[0])
+        self._scorer = Scorer(reward_model) if reward_model else None
         self._culture, self._seed, self._sampling = culture, seed, sampling
         self._opening = [{"role": "system", "content": system}] if system else []
         self.turns = list(self._opening)
@@ -54,7 +55,7 @@ class Conversation:
         if not output.valid:
             return Said(output)
         self.turns = [*turns, {"role": "assistant", "content": output.answer}]
-        if not isinstance(scorer := self._scorer, Scorer):
+        if (scorer := self._scorer) is None:
             return Said(output)
         (scores,) = scorer.score([(self._told(turns, scorer.folder), [output.answer])])
         reward = float(scorer.reward(scores)[0]) if scorer.calibration else None

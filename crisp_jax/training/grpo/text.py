@@ -41,7 +41,7 @@ class Prompts(NamedTuple):
 
 
 def _scoring_prompt(name: str, scorer: ModelFolder, example: Example) -> EncodedGroup:
-    text = example.prompt if name != "ngs" else grounding_prompt(str(example.prompt), example.norm)
+    text = example.prompt if name == "rm" else grounding_prompt(str(example.prompt), example.norm)
     ids = scorer.chat.scoring_prompt(text)
     return EncodedGroup(scorer.chat.cut_prompt(ids, scorer_limits(scorer)[0]), [])
 
