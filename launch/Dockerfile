@@ -1,6 +1,6 @@
-# The image for launch/jobset.yaml. From the repository's root:
+# The image for launch/gke.py. From the repository's root:
 #   docker build -f launch/Dockerfile -t IMAGE . && docker push IMAGE
-FROM python:3.11-slim
+FROM python:3.12-slim
 WORKDIR /crisp
 COPY setup.py pyproject.toml README.md launch/constraints.txt ./
 COPY configs configs

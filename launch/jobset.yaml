@@ -1,6 +1,4 @@
-# One crisp command on a v5e-64 slice in GKE. Replace IMAGE and BUCKET, then: kubectl apply -f FILE
-# For another slice, change the two node selectors, and set parallelism and completions to its
-# number of hosts. For several slices, raise replicas.
+# One crisp command on a v5e-64 slice in GKE. gke.py fills it in for any command and slice.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
@@ -43,6 +41,8 @@ spec:
                     - --workdir=gs://BUCKET/runs/first
                   env:
                     - { name: CRISP_COORDINATOR, value: auto }
+                    - { name: CRISP_TPU, value: v5e-64 } # Chooses the compiler's flags.
+                    - { name: PYTHONUNBUFFERED, value: "1" }
                     - { name: CRISP_MODEL_MIRROR, value: "gs://BUCKET/models" }
                     - { name: JAX_COMPILATION_CACHE_DIR, value: "gs://BUCKET/compiled" }
                   envFrom:

@@ -4,14 +4,17 @@ import argparse
 import functools
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import crisp_jax
 from crisp_configs import split_overrides
-from crisp_jax.cli import chat, evaluate, models, plan, sweep, train
+from crisp_jax.cli import chat, check, evaluate, models, plan, sweep, train
 from data_gen.common.errors import InputError
+from data_gen.common.outages import Outage, explain_outage
 from data_gen.common.terminal import escape_unprintable, reader_may_leave
 
 CRASH, USER_MISTAKE, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
@@ -27,11 +30,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     for module in (train, sweep, plan, evaluate, models, chat):
         module.add_commands(subparsers)
+    check.add_commands(subparsers, parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    if os.getpid() == 1:
+        _heed_sigterm()
     escape_unprintable()
     parser = make_parser()
     overrides, rest = split_overrides(sys.argv[1:] if argv is None else argv)
@@ -47,12 +53,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         start_hosts()
         _log_to_stderr(logging.INFO if is_leader() else logging.ERROR)
-        with reader_may_leave():
+        with explain_outage(), reader_may_leave():
             args.handler(args)
         status = 0
     except (InputError, Preempted) as error:
         print(f"crisp: {error}", file=sys.stderr)
         status = PREEMPTED if isinstance(error, Preempted) else USER_MISTAKE
+    except Outage as error:
+        print(f"crisp: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print("crisp: interrupted. The same command continues from the last save.", file=sys.stderr)
         status = INTERRUPTED
@@ -60,6 +68,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         if status:
             leave_hosts(status)
     return status
+
+
+def _heed_sigterm() -> None:
+    """A container's first process is spared any signal that it has no handler for.
+
+    Python runs a handler only once the main thread is back from XLA, or from waiting for other
+    hosts. So another thread hears of the signal too.
+    """
+
+    def leave(*_: Any) -> None:
+        os._exit(128 + signal.SIGTERM)
+
+    def listen() -> None:
+        while True:  # Training has a handler of its own, which saves first.
+            if os.read(heard, 1)[0] == signal.SIGTERM and signal.getsignal(signal.SIGTERM) is leave:
+                leave()
+
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    signal.signal(signal.SIGTERM, leave)
+    threading.Thread(target=listen, daemon=True).start()
 
 
 def _log_to_stderr(level: int) -> None:

@@ -10,6 +10,7 @@ from crisp_jax.cli.arguments import add_config_command, config_of
 
 if TYPE_CHECKING:
     from crisp_jax.workflows.planning.budget import Budget
+    from crisp_jax.workflows.planning.hosts import HostPlan
     from crisp_jax.workflows.planning.plan import Plan
 
 _GIB = 1 << 30
@@ -21,6 +22,7 @@ def add_commands(subparsers: Any) -> None:
     parser.add_argument(
         "--topology", help="such as v5e-64; by default, each generation's smallest that fits"
     )
+    parser.add_argument("--slices", type=int, default=1, help="that train as one")
     parser.add_argument(
         "--price",
         type=_price,
@@ -43,7 +45,9 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _price(text: str) -> tuple[str, float]:
-    if not (match := re.fullmatch(r"(?:(v4|v5e|v5p|v6e)=)?(\d*\.?\d+)", text.lower())):
+    from crisp_jax.parallel.chips import CHIPS
+
+    if not (match := re.fullmatch(rf"(?:({'|'.join(CHIPS)})=)?(\d*\.?\d+)", text.lower())):
         raise argparse.ArgumentTypeError("give a number, or a chip and a number, such as v5e=1.2")
     return match[1] or "", float(match[2])
 
@@ -54,9 +58,9 @@ def _plan(args: argparse.Namespace) -> None:
 
     work = Work(config_of(args), mean_response_length=args.mean_response_length)
     if args.topology:
-        budgets = {"": work.on(args.topology, estimate=args.estimate)}
+        budgets = {"": work.on(args.topology, estimate=args.estimate, slices=args.slices)}
     else:
-        budgets = work.smallest_slices()  # type: ignore[assignment]
+        budgets = work.smallest_slices(args.slices)  # type: ignore[assignment]
     found = {name: own and _with_cost(own, dict(args.price)) for name, own in budgets.items()}
     if args.json:
         print(json.dumps(found.get("", found), indent=2))
@@ -65,6 +69,7 @@ def _plan(args: argparse.Namespace) -> None:
         print(
             f"The largest run is {largest.trial}.\n" * bool(largest.trial) + describe(largest.plan)
         )
+        print(_describe_host(largest.host))
         if not largest.plan.fits:
             return
     rows = [["slice", "GiB a chip", "hours", "chip-hours", "cost"]]
@@ -76,6 +81,8 @@ def _plan(args: argparse.Namespace) -> None:
     )
     if unknown := next((own["not_counted"] for own in found.values() if own), None):
         print(f"They leave out {', '.join(unknown)}: its data can't be read here. Set its steps.")
+    if any(own and own["topology"].startswith("tpu7x") for own in found.values()):
+        print("A TPU7x chip is two devices. Its GiB are those of one.")
     if not all(found.values()):
         print("With --topology, a slice is tried in other layouts too.")
 
@@ -83,6 +90,7 @@ def _plan(args: argparse.Namespace) -> None:
 def _with_cost(budget: "Budget", prices: dict[str, float]) -> dict[str, Any]:
     values = dataclasses.asdict(budget)
     price = prices.get(budget.plan.topology.partition("-")[0], prices.get(""))
+    values["host"]["disk_bytes"] = budget.host.disk_bytes
     return values.pop("plan") | values | {"cost": price and price * budget.chip_hours}
 
 
@@ -107,7 +115,8 @@ def describe(plan: "Plan") -> str:
             f"A GRPO step: {sum(grpo.values()):.3g} seconds. {_shares(grpo).capitalize()}."
         )
     lines.append(
-        f"{'Fits' if plan.fits else 'Does not fit'} {plan.topology}: "
+        f"{'Fits' if plan.fits else 'Does not fit'} {f'{plan.slices} x ' * (plan.slices > 1)}"
+        f"{plan.topology}: "
         f"{plan.bytes_per_chip / _GIB:.2f} of {plan.capacity_bytes / _GIB:.2f} GiB a chip."
     )
     if plan.source == "estimate":
@@ -121,6 +130,16 @@ def describe(plan: "Plan") -> str:
     elif not plan.fits:
         lines.append("No layout of this slice fits. Take a larger one, or shorter responses.")
     return "\n".join(lines)
+
+
+def _describe_host(host: "HostPlan") -> str:
+    from crisp_jax.workflows.planning.hosts import BOOT_DISK
+
+    return (
+        f"A host needs about {host.memory_bytes / _GIB:.0f} of its {host.memory_capacity // _GIB} "
+        f"GiB of memory, and {host.disk_bytes / _GIB:.0f} of {BOOT_DISK // _GIB} GiB of disk. "
+        + host.fault
+    ).strip()
 
 
 def _shares(seconds: dict[str, float]) -> str:

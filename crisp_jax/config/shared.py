@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from crisp_jax.config.block import BelowOne, Block, Count, Free, Later, Size
+from crisp_jax.config.block import Amount, BelowOne, Block, Count, Free, Later, Size
 from data_gen.common.errors import InputError
 
 Seed = Annotated[int, Field(ge=0, lt=2**31 - 1)]
@@ -79,6 +79,7 @@ class LoggingConfig(Block, frozen=True):
 
 class CheckpointConfig(Block, frozen=True):
     every: Free[Count] = 100  # Steps between checkpoints.
+    minutes: Later[Free[Amount]] = 0.0  # The most between checkpoints. Set it on spot capacity.
     keep: Free[Size] = 2  # How many of the newest are kept.
     snapshot_every: Free[Count] = 0  # Steps between model folders kept for evaluation.
 

@@ -22,6 +22,7 @@ from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.training.run import Run
 from crisp_jax.workdir.metrics import read_metrics
 from data_gen.common.errors import InputError
+from data_gen.common.files import entries_of
 from data_gen.common.settings import checked
 from data_gen.llm import Client
 from data_gen.llm.config import resolve_roles
@@ -140,8 +141,7 @@ class Session(Workbench):
         """The steps at which a stage kept a model folder."""
 
         def find() -> list[int]:
-            folder = self.run.workdir / stage / "snapshots"
-            kept = list(folder.iterdir()) if folder.exists() else []
+            kept = entries_of(self.run.workdir / stage / "snapshots")
             return sorted(
                 int(p.name) for p in kept if p.name.isdecimal() and (p / "config.json").exists()
             )

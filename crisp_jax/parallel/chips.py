@@ -10,18 +10,27 @@ GIB = 1 << 30
 
 
 class Chip(NamedTuple):
+    """Its figures are those of one device of JAX's, which for TPU7x is half a chip."""
+
     device_kind: str  # As JAX names it.
     memory: int  # The bytes that the compiler lets a program use.
     flops: float  # A second, in bf16.
     bandwidth: float  # Of its memory, in bytes a second.
     cores: int  # What a slice's name counts for each chip.
+    host_memory: int  # Of a machine, which has four chips.
+    gke_name: str
+    devices: int = 1  # On each chip.
 
 
+CHIPS_A_HOST = 4
 CHIPS = {
-    "v4": Chip("TPU v4", int(30.75 * GIB), 275e12, 1200e9, 2),
-    "v5e": Chip("TPU v5 lite", int(15.75 * GIB), 197e12, 819e9, 1),
-    "v5p": Chip("TPU v5", int(95 * GIB), 459e12, 2765e9, 2),
-    "v6e": Chip("TPU v6 lite", int(31.25 * GIB), 918e12, 1640e9, 1),
+    "v4": Chip("TPU v4", int(30.75 * GIB), 275e12, 1200e9, 2, 400 * GIB, "tpu-v4-podslice"),
+    "v5e": Chip(
+        "TPU v5 lite", int(15.75 * GIB), 197e12, 819e9, 1, 192 * GIB, "tpu-v5-lite-podslice"
+    ),
+    "v5p": Chip("TPU v5", int(95 * GIB), 459e12, 2765e9, 2, 448 * GIB, "tpu-v5p-slice"),
+    "v6e": Chip("TPU v6 lite", int(31.25 * GIB), 918e12, 1640e9, 1, 720 * GIB, "tpu-v6e-slice"),
+    "tpu7x": Chip("TPU7x", int(94.75 * GIB), 2307e12 / 2, 7380e9 / 2, 2, 960 * GIB, "tpu7x", 2),
 }
 _PEAK_FLOPS = {chip.device_kind: chip.flops for chip in CHIPS.values()} | {
     "NVIDIA A100-SXM4-40GB": 312e12,
@@ -62,17 +71,23 @@ def _grids(generation: str) -> dict[int, str]:
     return {math.prod(map(int, grid.split("x"))) * cores: grid for grid in _GRIDS[cores]}
 
 
+def generation_of(name: str) -> str:
+    """Of a slice, by its name here or gcloud's."""
+    return name.lower().replace("v5litepod", "v5e").partition("-")[0]
+
+
 class Topology(NamedTuple):
-    """One slice, such as v5e-64."""
+    """One slice, such as v5e-64, or several that train as one."""
 
     name: str
     chip: Chip
-    chips: int
+    chips: int  # In all slices.
     grid: str  # As the compiler names it, such as "v5e:8x8".
+    slices: int = 1
 
     @classmethod
-    def named(cls, name: str) -> "Topology":
-        family, _, size = name.lower().replace("v5litepod", "v5e").partition("-")
+    def named(cls, name: str, slices: int = 1) -> "Topology":
+        family, size = generation_of(name), name.partition("-")[2]
         if family not in CHIPS:
             raise InputError(
                 f"--topology is {name}. Give one of {', '.join(CHIPS)} and a size, such as v5e-64."
@@ -81,6 +96,11 @@ class Topology(NamedTuple):
         if not size.isdecimal() or int(size) not in grids:
             known = ", ".join(slice_names(family))
             raise InputError(f"--topology is {name}. The slices of that chip are: {known}.")
-        return cls(
-            f"{family}-{size}", chip, int(size) // chip.cores, f"{family}:{grids[int(size)]}"
-        )
+        if slices < 1:
+            raise InputError(f"--slices is {slices}. Give a count.")
+        chips, grid = slices * int(size) // chip.cores, f"{family}:{grids[int(size)]}"
+        return cls(f"{family}-{size}", chip, chips, grid, slices)
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,8 +15,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from crisp_jax.parallel.compiler_flags import use_compiler_flags
 from data_gen.common.errors import InputError
 from data_gen.common.files import explain_full_disk
+from data_gen.common.outages import Outage, explain_outage
 
 T = TypeVar("T")
 _LEAVING_SECONDS = 15
@@ -30,7 +33,9 @@ def start_hosts() -> None:
 
     `CRISP_COORDINATOR` (host:port), `CRISP_NUM_PROCESSES` and `CRISP_PROCESS_ID` name them.
     `CRISP_COORDINATOR=auto` asks the cloud's metadata server, which nothing does otherwise.
+    `CRISP_TPU`, such as v5e-64, chooses the TPU compiler's flags.
     """
+    use_compiler_flags(os.environ.get("CRISP_TPU", os.environ.get("TPU_ACCELERATOR_TYPE", "")))
     coordinator = os.environ.get("CRISP_COORDINATOR")
     if not coordinator or jax.distributed.is_initialized():
         return
@@ -96,18 +101,18 @@ def gather_json(value: Any) -> list[Any]:
 
 
 def on_leader(fn: Callable[[], Any]) -> Any:
-    """Runs `fn` on the leader alone. Every host gets its JSON result, or its InputError."""
+    """Runs `fn` on the leader alone. Every host gets its JSON result, InputError or Outage."""
     outcome: dict[str, Any] = {}
     if is_leader():
         try:
-            with explain_full_disk():
+            with explain_full_disk(), explain_outage():
                 outcome["value"] = fn()
-        except InputError as error:
-            outcome["error"] = str(error)
+        except (InputError, Outage) as error:
+            outcome["outage" if isinstance(error, Outage) else "error"] = str(error)
     outcome = gather_json(outcome)[0]
-    if "error" in outcome:
-        raise InputError(outcome["error"])
-    return outcome["value"]
+    if "value" in outcome:
+        return outcome["value"]
+    raise Outage(outcome["outage"]) if "outage" in outcome else InputError(outcome["error"])
 
 
 @contextlib.contextmanager
@@ -122,9 +127,19 @@ def watch_for_sigterm() -> Iterator[Callable[[], bool]]:
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, lambda *_: signalled.set())
             stack.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
-        yield signalled.is_set if jax.process_count() == 1 else _Vote(signalled.is_set)
+        yield _on_any_host(signalled.is_set)
         if any(gather_json(signalled.is_set())):
             raise Preempted("Stopped after a stage's last step. Run again to continue.")
+
+
+def alarm(seconds: float) -> Callable[[], bool]:
+    """A check to call once a step. After `seconds`, unless 0, all hosts get True at one step."""
+    end = time.monotonic() + seconds
+    return _on_any_host(lambda: time.monotonic() >= end) if seconds else lambda: False
+
+
+def _on_any_host(says_yes: Callable[[], bool]) -> Callable[[], bool]:
+    return says_yes if jax.process_count() == 1 else _Vote(says_yes)
 
 
 class _Vote:

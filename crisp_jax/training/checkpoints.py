@@ -1,15 +1,19 @@
 """Orbax checkpoints: written in the background, whole or not at all, restored onto any mesh.
 
 A checkpoint counts once its notes.json exists. That is written after the arrays, so nothing is
-renamed, and a disk and a bucket behave alike.
+renamed, and a disk and a bucket behave alike. One that proves damaged is moved aside, and kept.
 """
 
 import contextlib
 import json
 import logging
+import re
+import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import fsspec
 import jax
 import jax.numpy as jnp
 import optax
@@ -21,8 +25,12 @@ from crisp_jax.training.update import TrainState
 from crisp_jax.workdir.files import check_version, is_remote, read_json, write_json
 from crisp_jax.workdir.stage import CHECKPOINT_NOTES, saved_steps
 from data_gen.common.errors import InputError
+from data_gen.common.files import entries_of
+from data_gen.common.outages import Outage, causes, check_outage
 
 VERSION = 1
+_PAUSES = (1, 10)  # Seconds before each further try at reading, beside the clients' own retries.
+_BAD_BYTES = re.compile(r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE):")  # As TensorStore names them.
 _log = logging.getLogger(__name__)
 
 
@@ -75,8 +83,9 @@ class Checkpoints:
         for i, step in enumerate(steps):
             state, fault = self._read(self.folder / str(step), abstract)
             if not fault:
-                for damaged in steps[:i]:
-                    self._manager.delete(damaged)
+                if damaged := steps[:i]:
+                    on_leader(lambda: list(map(self._set_aside, damaged)))  # noqa: B023
+                    self._manager.reload()
                 return state
             _log.warning("Checkpoint %s is damaged (%s).", self.folder / str(step), fault)
         raise InputError(
@@ -104,27 +113,60 @@ class Checkpoints:
         """Orbax calls it on the leader, once every host's shards are written."""
         step, notes = self._saving
         write_json(self.folder / str(step) / CHECKPOINT_NOTES, notes)
-        for path in self.folder.iterdir():  # Saves that were cut short.
+        for path in entries_of(self.folder):  # Saves that were cut short.
             if path.name.isdecimal() and not (path / CHECKPOINT_NOTES).exists():
                 path.rmtree()
 
+    def _set_aside(self, step: int) -> None:
+        """A later save takes its number. In a bucket, it counts until the copy is whole."""
+        source, target = (self.folder / n for n in (str(step), f"damaged-{step}-{uuid.uuid4()}"))
+        if is_remote(source):
+            fsspec.url_to_fs(str(source))[0].copy(str(source), str(target), recursive=True)
+            (source / CHECKPOINT_NOTES).unlink(missing_ok=True)
+            source.rmtree(missing_ok=True)
+        else:
+            source.rename(target)
+        _log.warning("It is kept as %s.", target)
+
     def _read(self, path: epath.Path, abstract: Any) -> tuple[TrainState | None, str]:
-        """The state, or else what is wrong with it. A fault on one host is a fault on all."""
-        fault = ""
+        """The state, or else its damage, which must show twice. Any other error is raised."""
+        damage = ""
+        for pause in (0, *_PAUSES):
+            time.sleep(0 if damage else pause)
+            try:
+                state, found = self._read_once(path, abstract)
+            except Outage as error:
+                _log.warning("%s", outage := error)
+                continue
+            if not found or damage:
+                return state, found
+            damage = found
+        raise outage
+
+    def _read_once(self, path: epath.Path, abstract: Any) -> tuple[TrainState | None, str]:
+        """What one host finds holds for all."""
+        damage = outage = ""
         try:
             notes = json.loads((path / CHECKPOINT_NOTES).read_bytes())
             check_version(path, notes, VERSION)
-            checksum = notes["checksum"]
             # The handler waits for no other host, so one may fail here while the rest succeed.
             tree = self._handler.restore(path / "state", args=ocp.args.StandardRestore(abstract))
-        except InputError:
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds for bad files.
-            fault = f"{type(error).__name__}: {str(error)[:200]}"
-        if fault := max(gather_json(fault)):
-            return None, fault
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            try:
+                check_outage(error, path)
+            except Outage as passing:
+                outage = str(passing)
+            else:
+                if not (damage := _damage(error)):
+                    raise
+        damage, outage = map(max, zip(*gather_json([damage, outage]), strict=True))
+        if outage:
+            raise Outage(outage)
+        if damage:
+            return None, damage
         state = TrainState(**tree | {"adam": optax.ScaleByAdamState(**tree["adam"])})
-        return (state, "") if int(_checksum(state)) == checksum else (None, "a wrong checksum")
+        is_sound = int(_checksum(state)) == notes.get("checksum")
+        return (state, "") if is_sound else (None, "a wrong checksum")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -133,10 +175,20 @@ class Checkpoints:
         except (TimeoutError, InputError):  # A lost host is no mistake of the user's.
             raise
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            check_outage(error, self.folder)
             raise InputError(
                 f"A checkpoint could not be written to {self.folder} ({str(error)[:200]}). The one "
                 "before it is intact: free some space, and run the same command again."
             ) from error
+
+
+def _damage(error: Exception) -> str:
+    """Says what is wrong, if the error shows that stored bytes are missing or malformed."""
+    malformed = FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError
+    for cause in causes(error):
+        if isinstance(cause, malformed) or _BAD_BYTES.search(str(cause)):
+            return f"{type(cause).__name__}: {str(cause)[:200]}"
+    return ""
 
 
 def _as_tree(state: TrainState) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from etils import epath
 from crisp_jax.models.decoder import Tuning
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.chips import peak_flops
-from crisp_jax.parallel.hosts import Preempted, on_leader, watch_for_sigterm
+from crisp_jax.parallel.hosts import Preempted, alarm, on_leader, watch_for_sigterm
 from crisp_jax.parallel.programs import Program, compile_ahead
 from crisp_jax.training.best import Best
 from crisp_jax.training.checkpoints import Checkpoints
@@ -73,11 +73,13 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
         profiler = stack.enter_context(contextlib.ExitStack())
         first_traced, last_traced = watching.profile_steps or (0, 0)
 
+        is_time_to_save = alarm(60 * saving.minutes)
         steps = range(start + 1, task.last_step + 1)
         for step, batch in zip(steps, task.batches(start), strict=False):
             if step == first_traced:
                 profiler.enter_context(jax.profiler.trace(str(stage.folder / "tensorboard")))
             state, metrics = task.step(state, batch)
+            stage.confirm()
             progress.add(step, metrics)
             has_ended = task.watch is not None and task.watch(step, progress.read())
             if step == last_traced:
@@ -94,15 +96,17 @@ def train(task: Task, state: TrainState, stage: StageFolder, run: Run) -> TrainS
             if is_due(step, saving.snapshot_every):
                 with progress.paused():
                     task.save_model(state, stage.folder / "snapshots" / str(step))
-            if last or stopping or is_due(step, saving.every):
+            if last or stopping or is_due(step, saving.every) or is_time_to_save():
                 with progress.paused():
                     log.flush()
                     checkpoints.save(step, state)
+                is_time_to_save = alarm(60 * saving.minutes)
             if stopping:
                 raise Preempted(f"Stopped {name} at step {step}. Run again to continue.")
             if has_ended:
                 break
         state = best.restore(state) if best else state
+        stage.confirm()
         task.save_model(state, stage.folder)
     return state
 

@@ -19,6 +19,7 @@ from crisp_jax.workdir.files import as_path
 from crisp_jax.workdir.results import Results
 from crisp_jax.workdir.stage import trained_inputs
 from data_gen.common.errors import InputError
+from data_gen.common.files import files_in
 from data_gen.records import Reading
 
 _log = logging.getLogger(__name__)
@@ -100,8 +101,8 @@ class Run:
 
         def copy() -> None:
             target.mkdir(parents=True, exist_ok=True)
-            for file in sorted(source.iterdir(), key=lambda file: file.name == "config.json"):
-                if not (file.is_dir() or file.name.startswith((".", "metrics", "run."))):
+            for file in sorted(files_in(source), key=lambda file: file.name == "config.json"):
+                if not file.name.startswith((".", "metrics", "run.", "lease.")):
                     file.copy(target / file.name, overwrite=True)
 
         if users:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from data_gen.common.errors import InputError
 from data_gen.common.files import atomic_writer
+from data_gen.common.outages import check_outage
 
 T = TypeVar("T")
 MAX_JSON_BYTES = 2**30
@@ -61,6 +62,7 @@ def read_json(path: epath.PathLike, version: int | None = None) -> dict[str, Any
         if not isinstance(value, dict):
             raise ValueError("it is not a JSON object")
     except (OSError, ValueError, RecursionError) as error:
+        check_outage(error, path)
         raise InputError(f"{path} can't be read ({error}). Restore it, or remove it.") from error
     if version is not None:
         check_version(path, value, version)

@@ -10,6 +10,7 @@ from etils import epath
 from crisp_jax.parallel.hosts import gather_json, on_leader
 from crisp_jax.workdir.files import check_version, parse, read_json, write_json, write_text
 from data_gen.common.errors import InputError
+from data_gen.common.outages import check_outage
 
 VERSION = 1
 COLLAPSED = "policy.collapsed_at"
@@ -77,6 +78,7 @@ def check_workdir(folder: epath.Path) -> None:
         try:
             write_text(probe, "")
         except Exception as error:  # A bucket's client has errors of its own.
+            check_outage(error, folder)
             reason = getattr(error, "strerror", None) or error
             raise InputError(
                 f"The workdir {folder} can't be written ({reason}). "
@@ -86,7 +88,7 @@ def check_workdir(folder: epath.Path) -> None:
 
     probe = folder / on_leader(write_probe)
     seen = gather_json(probe.exists())
-    on_leader(probe.unlink)
+    on_leader(lambda: probe.unlink(missing_ok=True))  # A deletion may be sent twice.
     if not all(seen):
         raise InputError(
             f"Host {seen.index(False)} can't see what host 0 writes to its workdir. Give all hosts "

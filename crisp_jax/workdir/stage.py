@@ -14,6 +14,7 @@ from crisp_jax.config.block import FREE, LATER, Block
 from crisp_jax.config.stage import Stage
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.workdir.files import is_remote, parse, read_json, write_json
+from crisp_jax.workdir.lease import Lease
 from crisp_jax.workdir.results import Results
 from data_gen.common.errors import InputError
 from data_gen.common.files import explain_full_disk
@@ -74,6 +75,7 @@ class StageFolder:
         plain = {key: block.model_dump() for key, block in self._blocks.items()}
         self._settings = {**settings, **plain, "fingerprint": dict(inputs)}
         self._record = on_leader(self._read_record)
+        self._lease: Lease | None = None
 
     def _read_record(self) -> dict[str, Any]:
         path, checkpoints = self.folder / "run.json", self.folder / "checkpoints"
@@ -106,7 +108,7 @@ class StageFolder:
 
     @contextlib.contextmanager
     def running(self, last_step: int) -> Iterator[None]:
-        """Records this start, and keeps a second process out. A bucket has no such lock."""
+        """Records this start, and keeps a second job out."""
         lock = FileLock(self.folder / ".lock", timeout=0)
 
         def start() -> None:
@@ -117,7 +119,10 @@ class StageFolder:
                 )
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
-                if not is_remote(self.folder):
+                if str(self.folder).startswith("gs://"):
+                    self._lease = Lease(self.folder)
+                    self._lease.acquire()
+                elif not is_remote(self.folder):
                     lock.acquire()
             except Timeout as error:
                 raise InputError(
@@ -131,13 +136,21 @@ class StageFolder:
             self._record = {"settings": self._settings, "starts": [*old.get("starts", ()), this]}
             self._write()
 
-        on_leader(start)
         try:
+            on_leader(start)
             self._results.record({})
             with explain_full_disk():
                 yield
         finally:
             lock.release()
+            if self._lease:
+                self._lease.release()
+            self._lease = None
+
+    def confirm(self) -> None:
+        """Ends this job, before it writes, if another has taken its folder over."""
+        if self._lease:
+            self._lease.confirm()
 
     def finish(self, step: int, figures: Mapping[str, float]) -> dict[str, float]:
         """Records the figures, and returns them under their keys in results.json."""

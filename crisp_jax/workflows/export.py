@@ -12,6 +12,7 @@ from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import Calibration
 from crisp_jax.workdir.files import as_path, check_writable
 from data_gen.common.errors import InputError, check_choice
+from data_gen.common.files import entries_of, files_in
 
 
 def export_model(
@@ -39,11 +40,11 @@ def export_model(
     def copy_adapter() -> None:
         target.mkdir(parents=True, exist_ok=True)
         save_tokenizer(source.chat.tokenizer, target)
-        for file in (as_path(model) / NOTES_FILE, *sorted(trained.iterdir(), reverse=True)):
+        for file in (as_path(model) / NOTES_FILE, *reversed(files_in(trained))):
             file.copy(target / file.name)
 
     def check_target() -> None:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if target.exists() and (not target.is_dir() or entries_of(target)):
             raise InputError(f"{output} already holds files. Give a new or an empty folder.")
         check_writable(target / "config.json")
 

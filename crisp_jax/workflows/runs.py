@@ -1,5 +1,6 @@
 """Opens a workdir under a config."""
 
+import copy
 import os
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from crisp_jax.config.shared import Shared
+from crisp_jax.config.shared import MeshConfig, Shared
 from crisp_jax.parallel.hosts import gather_json, on_leader
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
@@ -41,6 +42,14 @@ def open_run(config: ConfigDict, workdir: epath.PathLike) -> tuple[Settings, Run
         )
     named = settings.names, settings.readings, settings.unused
     return settings, Run(shared, runtime, results, stages.STAGES, *named)
+
+
+def on_any_devices(config: ConfigDict) -> ConfigDict:
+    """A copy whose mesh suits this machine."""
+    Settings(config)
+    copied = copy.deepcopy(config)
+    copied.mesh.update(MeshConfig().model_dump())
+    return copied
 
 
 def make_runtime(shared: Shared, devices: list[Any] | None = None) -> Runtime:

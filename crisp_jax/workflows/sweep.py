@@ -56,7 +56,7 @@ def run_sweep(
     check_workdir(folder)
     published = checked(Published, config.sweep.to_dict(), "sweep")
     on_leader(lambda: write_index(folder, list(map(dataclasses.asdict, trials)), published))
-    for trial in {_inputs_of(trial): trial for trial in reversed(trials[part::parts])}.values():
+    for trial in _with_other_inputs(trials[part::parts]):
         _check_inputs(_trial_config(config, trial), folder)
 
     results, owners = {}, dict[str, int]()
@@ -90,9 +90,23 @@ def runs_of(config: ConfigDict) -> dict[str, ConfigDict]:
     return found
 
 
-def _inputs_of(trial: Trial) -> str:
+def check_sweep(config: ConfigDict, workdir: epath.PathLike) -> None:
+    """Makes a sweep's first checks on this machine's devices, whatever meshes its trials have."""
+    trials = list_trials(config)
+    checked(Published, config.sweep.to_dict(), "sweep")
+    for trial in trials:
+        _check(runs.on_any_devices(_trial_config(config, trial)), trial.name)
+    for trial in _with_other_inputs(trials):
+        _check_inputs(runs.on_any_devices(_trial_config(config, trial)), as_path(workdir))
+
+
+def _with_other_inputs(trials: list[Trial]) -> list[Trial]:
     """Trials that differ only in numbers read the same data, models and keys."""
-    return str({k: v for k, v in trial.overrides.items() if not isinstance(v, int | float)})
+
+    def inputs(trial: Trial) -> str:
+        return str({k: v for k, v in trial.overrides.items() if not isinstance(v, int | float)})
+
+    return list({inputs(trial): trial for trial in reversed(trials)}.values())
 
 
 def _trial_config(config: ConfigDict, trial: Trial) -> ConfigDict:

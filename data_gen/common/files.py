@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, on a disk or in a bucket."""
+"""Files and folders that behave alike on a disk and in a bucket."""
 
 import contextlib
 import errno
@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import fsspec
 from etils import epath
 
 from data_gen.common.errors import InputError
+from data_gen.common.outages import check_outage
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -18,6 +20,28 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def cache_folder() -> Path:
     """Where compiled programs, and copies of models and rows, are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crisp-jax"
+
+
+def entries_of(folder: epath.Path) -> dict[epath.Path, bool]:
+    """What is in a folder, if it exists, and whether each is a file.
+
+    A bucket may hold an empty object for the folder itself, which `iterdir` gives as its child.
+    """
+    if "://" not in str(folder):
+        return {
+            path: path.is_file() for path in sorted(folder.iterdir() if folder.is_dir() else ())
+        }
+    store, own = fsspec.url_to_fs(str(folder))
+    try:
+        kinds = {entry["name"].rstrip("/"): entry["type"] for entry in store.ls(own, detail=True)}
+    except FileNotFoundError:
+        return {}
+    kinds.pop(own.rstrip("/"), None)
+    return {folder / name.rpartition("/")[2]: kinds[name] == "file" for name in sorted(kinds)}
+
+
+def files_in(folder: epath.Path) -> list[epath.Path]:
+    return [path for path, is_file in entries_of(folder).items() if is_file]
 
 
 @contextlib.contextmanager
@@ -38,6 +62,8 @@ def atomic_writer(path: epath.PathLike) -> Iterator[Any]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
+        if "://" in str(path):
+            check_outage(error, path)
         raise InputError(f"Can't write {path}: {error.strerror or error}.") from error
 
 

@@ -8,6 +8,7 @@ from typing import IO, Any
 from etils import epath
 
 from data_gen.common.errors import InputError
+from data_gen.common.outages import check_outage
 from data_gen.records.row import OnBad, Row, Rows
 
 HUB = "hub:"
@@ -33,6 +34,8 @@ def dataset_rows(path: epath.Path, on_bad: OnBad) -> Rows:
         else:
             loaded = datasets.load_from_disk(os.fspath(path))
     except Exception as error:  # It passes on the errors of the hub, of Arrow and of its own.
+        if not datasets.config.HF_HUB_OFFLINE:
+            check_outage(error, path)
         raise InputError(
             f"Can't open {path} ({' '.join(str(error).split())[:300]}). A dataset on the hub is "
             "hub:NAME, hub:NAME@SPLIT or hub:NAME:SUBSET@SPLIT, and a gated one needs HF_TOKEN."

@@ -14,7 +14,7 @@ from etils import epath
 from pydantic import BaseModel
 
 from data_gen.common.errors import InputError
-from data_gen.common.files import atomic_writer, cache_folder
+from data_gen.common.files import atomic_writer, cache_folder, files_in
 from data_gen.records import columnar, layouts, schemas, tfds
 from data_gen.records.fields import field_names, parse_row, required_fields
 from data_gen.records.reading import Reading
@@ -58,7 +58,7 @@ def data_files(path: epath.Path) -> list[epath.Path]:
     endings = (*ENDINGS, *_REFUSED_ENDINGS)
     return sorted(
         file
-        for file in path.iterdir()
+        for file in files_in(path)
         if file.name.lower().endswith(endings) and file.name[0] not in ".~"
     )
 

@@ -11,6 +11,7 @@ from typing import Any
 from etils import epath
 
 from data_gen.common.errors import InputError
+from data_gen.common.outages import check_outage
 from data_gen.records import columnar, limits, text
 from data_gen.records.json_rows import json_rows
 from data_gen.records.row import OnBad, Rows
@@ -81,6 +82,7 @@ def read_rows(
                 else:
                     yield from table_rows(source, text.lines(pieces), wanted, on_bad)
     except (OSError, EOFError, zlib.error) as error:
+        check_outage(error, source)
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Can't read {source}: {reason}.") from error
 

@@ -2,18 +2,21 @@
 
 Each kind is one dataset, `crisp_<kind>`, whose splits are the records' own. Features carry the
 fields' names. A field with a free shape (a history, a list of messages) is stored as JSON text.
+ArrayRecord can't write to a bucket, so files there go by way of a local folder.
 """
 
 import contextlib
 import json
+import tempfile
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
 from pydantic import BaseModel
 
 from data_gen.common.errors import InputError
+from data_gen.common.files import files_in
 from data_gen.records import schemas
 from data_gen.records.rows import Rows
 
@@ -40,11 +43,12 @@ def read_dataset(folder: epath.Path) -> Rows:
         raise InputError(
             f"{folder} has format {version}, and this release reads {_VERSION}. Upgrade crisp-jax."
         )
-    try:
-        splits = _import_tfds().builder_from_directory(folder).as_data_source()
-        examples = [split[i] for split in splits.values() for i in range(len(split))]
-    except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"{folder} is damaged ({error}). Write it again.") from error
+    with _on_disk(folder) as local:
+        try:
+            splits = _import_tfds().builder_from_directory(local).as_data_source()
+            examples = [split[i] for split in splits.values() for i in range(len(split))]
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"{folder} is damaged ({error}). Write it again.") from error
     for example in sorted(examples, key=lambda example: example["row"]):
         row = {
             name: json.loads(value) if name in _JSON_FIELDS else _plain(value)
@@ -54,6 +58,23 @@ def read_dataset(folder: epath.Path) -> Rows:
             cells = zip(*columns.values(), strict=True)
             row["responses"] = [dict(zip(columns, values, strict=True)) for values in cells]
         yield row.pop("row"), row
+
+
+@contextlib.contextmanager
+def _on_disk(folder: epath.Path) -> Iterator[epath.Path]:
+    if "://" not in str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield _copied(folder, epath.Path(scratch, *folder.parts[-2:]))
+
+
+def _copied(source: epath.Path, target: epath.Path) -> epath.Path:
+    """dataset_info.json goes last, so that a dataset that has one is whole."""
+    target.mkdir(parents=True, exist_ok=True)
+    for file in sorted(files_in(source), key=lambda file: file.name == "dataset_info.json"):
+        file.copy(target / file.name, overwrite=True)
+    return target
 
 
 def _info(folder: epath.Path) -> dict[str, Any]:
@@ -139,8 +160,10 @@ def write_dataset(kind: type[BaseModel], records: Sequence[BaseModel], output: e
                 row, record = rows.popleft()
                 yield row, {"row": row, **_example(record)}
 
-    (output / dataset).rmtree(missing_ok=True)
-    with contextlib.redirect_stdout(None):  # TFDS announces a download where there is none.
-        Builder(data_dir=output, file_format="array_record").download_and_prepare(
+    # TFDS announces a download where there is none.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(None):
+        Builder(data_dir=scratch, file_format="array_record").download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
+        (output / dataset).rmtree(missing_ok=True)
+        _copied(epath.Path(scratch, dataset, _VERSION), output / dataset / _VERSION)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from crisp_jax.workdir.files import as_path
 from data_gen.common.cultures import culture_name
 from data_gen.common.errors import InputError
+from data_gen.common.files import entries_of, files_in
 from data_gen.records import dataset_path, read_rows
 from data_gen.records.fields import parse_row
 from data_gen.records.schemas import Text, keyword
@@ -58,11 +59,11 @@ class Question:
 def read_questions(path: str, acceptability: str = "") -> list[Question]:
     """Every question of every region."""
     root = dataset_path(path)
-    regions = sorted(p for p in root.iterdir() if p.is_dir()) if root.is_dir() else []
+    regions = [path for path, is_file in entries_of(root).items() if not is_file]
     files = [
         file
         for region in regions
-        for file in sorted(region.iterdir())
+        for file in files_in(region)
         if file.suffix.lower() in (".json", ".jsonl") and "." not in (region.name[0], file.name[0])
     ]
     if not files:

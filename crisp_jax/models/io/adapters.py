@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,8 @@ class Adapter(BaseModel):
     use_rslora: bool = False
 
     @classmethod
-    def in_folder(cls, folder: Path) -> "Adapter | None":
-        if not (path := folder / CONFIG_FILE).exists():
+    def in_folder(cls, folder: epath.PathLike) -> "Adapter | None":
+        if not (path := epath.Path(folder) / CONFIG_FILE).exists():
             return None
         config = read_json(path)
         features = [key for key in _OTHER_SUMS if config.get(key)]
@@ -44,7 +43,9 @@ class Adapter(BaseModel):
             raise unmergeable(folder, features[0])
         return parse(path, config, cls)
 
-    def applied(self, base: Mapping[str, Any], own: Mapping[str, Any], folder: Path) -> dict:
+    def applied(
+        self, base: Mapping[str, Any], own: Mapping[str, Any], folder: epath.PathLike
+    ) -> dict:
         """The base's tensors, changed or replaced by the adapter's `own`."""
         own = {name.removeprefix("base_model.model."): tensor for name, tensor in own.items()}
         whole = {n.replace(".base_layer.", "."): t for n, t in own.items() if "lora_" not in n}
@@ -92,7 +93,7 @@ def write_adapter(
     write_json(folder / CONFIG_FILE, config)
 
 
-def unmergeable(folder: Path, feature: str) -> InputError:
+def unmergeable(folder: epath.PathLike, feature: str) -> InputError:
     return InputError(
         f"The adapter in {folder} uses {feature}, and only plain LoRA is read. Merge it with "
         "peft's merge_and_unload, and save that model to a new folder."

@@ -18,7 +18,12 @@ from crisp_jax.models.io import adapters
 from crisp_jax.models.io.adapters import Adapter
 from crisp_jax.models.io.layouts import text_config
 from crisp_jax.models.io.older import config_for_both, save_tokenizer
-from crisp_jax.models.io.sources import fetch_model
+from crisp_jax.models.io.sources import (
+    description_folder,
+    locate,
+    wants_hub_weights,
+    weights_folder,
+)
 from crisp_jax.models.io.weights import WeightFiles, load_weights, save_adapter, save_weights
 from crisp_jax.models.templates import template_for
 from crisp_jax.parallel.hosts import on_leader
@@ -61,12 +66,12 @@ class ModelFolder:
 
     def __init__(self, name: epath.PathLike, chat_template: str = "") -> None:
         self.name, self._chat_template = str(name), chat_template
-        self.path = fetch_model(self.name, weights=False)
+        self.path = description_folder(self.name)
         self._base, stored = self.name, self.path / "config.json"
         adapter = Adapter.in_folder(self.path)
         if adapter and adapter.base_model_name_or_path and not stored.exists():
             self._base = adapter.base_model_name_or_path
-            stored = fetch_model(self._base, weights=False) / "config.json"
+            stored = description_folder(self._base) / "config.json"
         self._base_path, self.config = stored.parent, read_json(stored) if stored.exists() else {}
         self.config = text_config(self.config)
         if adapter and adapter.task_type == "SEQ_CLS":  # Its head says how many labels it has.
@@ -98,7 +103,9 @@ class ModelFolder:
 
     def check(self) -> None:
         """Refuses a tokenizer or weights that don't fit the config."""
-        _ = self.chat, self.files
+        _ = self.chat
+        if wants_hub_weights.get() or (locate(self._base) and locate(self.name)):
+            _ = self.files
 
     def require_labels(self, labels: int, role: str) -> "ModelFolder":
         """Refuses a model of the wrong kind for `role`."""
@@ -144,7 +151,7 @@ class ModelFolder:
 
     @functools.cached_property
     def _unchecked_files(self) -> WeightFiles:
-        return WeightFiles(*(fetch_model(name, weights=True) for name in (self._base, self.name)))
+        return WeightFiles(weights_folder(self._base), weights_folder(self.name))
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:

@@ -1,74 +1,94 @@
 """Finds a model's files: in a folder, a bucket, a mirror of the hub, or the hub."""
 
+import contextvars
 import functools
 import hashlib
 import os
+import time
 from pathlib import Path
 
 import huggingface_hub
 from etils import epath
 from filelock import FileLock
-from huggingface_hub.errors import HfHubHTTPError
 
 from crisp_jax.workdir.files import is_remote
 from data_gen.common.errors import InputError
-from data_gen.common.files import cache_folder
+from data_gen.common.files import atomic_writer, cache_folder, files_in
+from data_gen.common.outages import Outage, check_outage
+
+# False on a machine that only checks a job, and so has no use for gigabytes from the hub.
+wants_hub_weights = contextvars.ContextVar("wants_hub_weights", default=True)
+_DESCRIPTIONS = (".json", ".jinja", ".model", "merges.txt")  # Never code or pickled weights.
+_HUB_PAUSES = (1, 4, 16)  # Seconds before each further try.
 
 
-def fetch_model(name: str, *, weights: bool) -> Path:
-    """A local folder with the model's files. Those of its weights are fetched only if asked for."""
-    skip = () if weights else (".safetensors",)
-    if is_remote(name):
-        return local_copy(name, skip=skip)
+def locate(name: str) -> epath.Path | None:
+    """The folder that holds a model, on a disk or in a bucket. None if only the hub can have it."""
     path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        return path
+    if is_remote(name) or os.path.isdir(path):
+        return epath.Path(os.path.expanduser(name))
     if os.path.exists(path):
         raise InputError(f"The model {name} is a file. Give the folder that holds its config.json.")
     mirror = os.environ.get("CRISP_MODEL_MIRROR")  # Holds copies of hub models, by name.
     if mirror and (staged := epath.Path(f"{mirror}/{name}/config.json")).exists():
-        return local_copy(str(staged.parent), skip=skip)
+        return staged.parent
+    return None
+
+
+def description_folder(name: str) -> Path:
+    """A local folder with the model's config and tokenizer."""
+    if (folder := locate(name)) is None:
+        return _from_hub(name, _DESCRIPTIONS)
+    return _local_copy(folder) if is_remote(folder) else Path(folder)
+
+
+def weights_folder(name: str) -> epath.Path:
+    """Those in a bucket stay there. The hub's are downloaded whole."""
+    return locate(name) or epath.Path(_from_hub(name, (*_DESCRIPTIONS, ".safetensors")))
+
+
+def _from_hub(name: str, endings: tuple[str, ...]) -> Path:
+    for pause in _HUB_PAUSES:
+        try:
+            return _download(name, endings)
+        except Outage:
+            time.sleep(pause)
+    return _download(name, endings)
+
+
+@functools.cache
+def _download(name: str, endings: tuple[str, ...]) -> Path:
+    """Asks the hub once a process."""
     try:
         # `runs/rm` is a mistyped path, not a hub name, where `runs` is a folder here.
-        if name.count("/") > 1 or ("/" in name and os.path.isdir(path.parent)):
+        if name.count("/") > 1 or ("/" in name and os.path.isdir(Path(name).expanduser().parent)):
             raise FileNotFoundError("no such folder")
-        return _download(name, weights)
-    except (OSError, ValueError, HfHubHTTPError) as error:
+        wanted = [f"*{ending}" for ending in endings]
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
+        )
+    except Exception as error:
+        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+            check_outage(error, f"The hub, which is asked for the model {name},")
+        if not isinstance(error, OSError | ValueError):
+            raise
         raise InputError(
             f"The model {name} is neither a folder nor a hub model that can be fetched "
             f"({str(error).splitlines()[0]}). Check the name; a gated model needs HF_TOKEN."
         ) from error
 
 
-@functools.cache
-def _download(name: str, weights: bool) -> Path:
-    """Asks the hub once a process, and never for code or pickled weights."""
-    patterns = ["*.json", "*.jinja", "*.model", "merges.txt"]
-    if weights:
-        patterns.append("*.safetensors")
-    return Path(
-        huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])
-    )
-
-
-def local_copy(folder: str, *, skip: tuple[str, ...] = ()) -> Path:
-    """Copies a remote folder's own files to the local cache, unless they are there already."""
-    remote = epath.Path(folder)
-    local = cache_folder() / "models" / hashlib.sha256(folder.encode()).hexdigest()[:16]
+def _local_copy(remote: epath.Path) -> Path:
+    """transformers reads a tokenizer only from a disk."""
+    local = cache_folder() / "models" / hashlib.sha256(str(remote).encode()).hexdigest()[:16]
     local.mkdir(parents=True, exist_ok=True)
-    stats = {file.name: file.stat() for file in remote.iterdir()} if remote.exists() else {}
+    names = {file.name for file in files_in(remote) if file.name.endswith(_DESCRIPTIONS)}
+    names -= {"run.json", "lease.json"}  # A trainer's, which may go at any time.
     with FileLock(f"{local}.lock"):
-        for stale in {file.name for file in local.iterdir()} - set(stats):
+        for stale in {file.name for file in local.iterdir()} - names:
             (local / stale).unlink()
-        for name, stat in stats.items():
-            copy = local / name
-            known = (copy.stat().st_size, int(copy.stat().st_mtime)) if copy.exists() else None
-            if stat.is_directory or name.endswith(skip):
-                continue
-            # Times are whole seconds, so only the large files are trusted to be unchanged.
-            if known != (stat.length, stat.mtime) or stat.length < 1 << 24:
-                partial = copy.with_name(f".{name}.partial")
-                (remote / name).copy(partial, overwrite=True)
-                os.utime(partial, (stat.mtime, stat.mtime))
-                partial.replace(copy)
+        for name in names:
+            content = (remote / name).read_bytes()
+            with atomic_writer(local / name) as file:
+                file.write(content)
     return local

@@ -1,10 +1,11 @@
 """Weights in and out of safetensors files, a shard at a time."""
 
+import functools
 import hashlib
 import json
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import jax
@@ -19,13 +20,16 @@ from crisp_jax.models.architecture import Architecture
 from crisp_jax.models.decoder import Decoder, map_weights, named_weights, split_trained
 from crisp_jax.models.io import adapters, layouts
 from crisp_jax.models.io.adapters import Adapter
+from crisp_jax.models.io.remote import open_remote
 from crisp_jax.parallel.hosts import is_leader, on_leader, to_host
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.workdir.files import parse, read_json
+from crisp_jax.workdir.files import is_remote, parse, read_json
 from data_gen.common.errors import InputError
+from data_gen.common.outages import check_outage
 
 INDEX_FILE = "model.safetensors.index.json"
-_FILE_BYTES = 2 << 30
+FILE_BYTES = 2 << 30
+READERS = 8  # A bucket is slow to answer one request, and quick to answer many.
 
 
 class _Index(BaseModel):
@@ -33,9 +37,9 @@ class _Index(BaseModel):
 
 
 class WeightFiles:
-    """The tensors of a local model folder. They are mapped, and read only when sliced."""
+    """The tensors of a model's folder, on a disk or in a bucket. They are read only when sliced."""
 
-    def __init__(self, folder: Path, adapter_folder: Path | None = None) -> None:
+    def __init__(self, folder: epath.Path, adapter_folder: epath.Path | None = None) -> None:
         self.folder = adapter_folder or folder
         names = {"model.safetensors"}
         if (folder / INDEX_FILE).exists() and not (folder / "model.safetensors").exists():
@@ -89,18 +93,27 @@ class WeightFiles:
 
     def fingerprint(self) -> str:
         """A hash of every tensor's first rows: enough to tell one training run from another."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
-            shape = tensor.get_shape()
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        def first_rows(name: str) -> bytes:
+            shape = (tensor := self.tensors[name]).get_shape()
             rows = tensor[:, :1, :] if len(shape) == 3 else tensor[: min(4, shape[0])]
-            digest.update(name.encode() + rows.astype(np.float32).tobytes())
-        return digest.hexdigest()[:16]
+            return name.encode() + rows.astype(np.float32).tobytes()
+
+        with ThreadPoolExecutor(READERS) as pool:
+            parts = pool.map(first_rows, sorted(self.tensors))
+            return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
-def _open(path: Path) -> dict[str, Any]:
+def _open(path: epath.Path) -> dict[str, Any]:
     try:
+        if is_remote(path):
+            return open_remote(str(path))
         file = safe_open(path, framework="numpy")
-    except (OSError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
+        check_outage(error, path)
         raise InputError(
             f"{path} is missing or damaged ({error}). Download or export the model again, as "
             "safetensors: pickled weights are never loaded."
@@ -139,15 +152,33 @@ def load_weights(
             fresh = _fresh(name, spec.shape, seed, head).astype(spec.dtype)
             return jax.make_array_from_callback(spec.shape, spec.sharding, lambda i: fresh[i])
 
-        def read(index: Any) -> np.ndarray:
-            if not name.startswith("stacks."):
-                return files.read(stored[0], spec.shape, index).astype(spec.dtype)
-            layers = [files.read(layer, spec.shape[1:], index[1:]) for layer in stored]
-            return np.stack(layers, dtype=spec.dtype, casting="unsafe")
+        box = _box_around_shards(spec)
+        block = np.empty([side.stop - side.start for side in box], spec.dtype)
 
-        return jax.make_array_from_callback(spec.shape, spec.sharding, read)
+        def read_layer(i: int) -> None:
+            block[i] = files.read(stored[i], spec.shape[1:], box[1:])
 
-    return map_weights(fill, shard_abstract(model, runtime))
+        def shard(index: Any) -> np.ndarray:
+            spans = (part.indices(size) for part, size in zip(index, spec.shape, strict=True))
+            sides = zip(spans, box, strict=True)
+            return block[tuple(slice(a - side.start, b - side.start) for (a, b, _), side in sides)]
+
+        if name.startswith("stacks."):
+            list(pool.map(read_layer, range(len(stored))))
+        else:
+            block[:] = files.read(stored[0], spec.shape, box)
+        return jax.make_array_from_callback(spec.shape, spec.sharding, shard)
+
+    with ThreadPoolExecutor(READERS) as pool:
+        return map_weights(fill, shard_abstract(model, runtime))
+
+
+def _box_around_shards(spec: jax.ShapeDtypeStruct) -> tuple[slice, ...]:
+    """The least part of an array that holds all of this host's shards, to read once for all."""
+    indices = spec.sharding.addressable_devices_indices_map(spec.shape).values()
+    axes = zip(spec.shape, zip(*indices, strict=True), strict=True)
+    spans = ([part.indices(size) for part in parts] for size, parts in axes)
+    return tuple(slice(min(own)[0], max(own)[1]) for own in spans)
 
 
 def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") -> None:
@@ -164,7 +195,7 @@ def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") 
     for name, tensor in _stored_tensors(model):
         if not is_leader():
             continue
-        if sum(x.nbytes for x in pending.values()) > _FILE_BYTES:
+        if sum(x.nbytes for x in pending.values()) > FILE_BYTES:
             flush(f"model-{len(set(weight_map.values())):05}.safetensors")
         pending[name] = np.ascontiguousarray(tensor, dtype)
         total += pending[name].nbytes

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from crisp_jax.training.run import Run
 from crisp_jax.training.supervised import Supervised
 from crisp_jax.workdir.files import is_remote
 from crisp_jax.workdir.results import Results
+from crisp_jax.workflows.planning.hosts import HostPlan
 from crisp_jax.workflows.planning.plan import Plan, plan_run
 from crisp_jax.workflows.settings import Settings
 from crisp_jax.workflows.sweep import runs_of
@@ -30,6 +32,7 @@ class Budget:
     hours: float
     chip_hours: float
     not_counted: list[str]  # Stages whose steps follow from data that is not on this machine.
+    host: HostPlan  # For all runs.
 
 
 class _Alike(NamedTuple):
@@ -52,12 +55,14 @@ class Work:
             alike[key].names.append(name)
         self._runs = [runs for runs in alike.values() if runs.steps] or [*alike.values()]
 
-    def on(self, topology: str, *, estimate: bool = True, remedy: bool = True) -> Budget:
+    def on(
+        self, topology: str, *, estimate: bool = True, remedy: bool = True, slices: int = 1
+    ) -> Budget:
         """It ends at the first run that doesn't fit."""
         plans, seconds = {}, 0.0
         for config, names, steps in self._runs:
             how: Any = {"estimate": estimate, "mean_response_length": self._mean_length}
-            plan = plans[names[0]] = plan_run(config, topology, remedy=remedy, **how)
+            plan = plans[names[0]] = plan_run(config, topology, remedy=remedy, slices=slices, **how)
             each = (
                 part.estimated_seconds * (steps[part.name.split()[0]] or 0) for part in plan.steps
             )
@@ -66,17 +71,18 @@ class Work:
                 break
         trial, hours = max(plans, key=lambda name: plans[name].bytes_per_chip), seconds / 3600
         unknown = {stage for runs in self._runs for stage, n in runs.steps.items() if n is None}
-        chips = Topology.named(topology).chips
-        return Budget(plans[trial], trial, hours, hours * chips, sorted(unknown))
+        chips = Topology.named(topology, slices).chips
+        host = functools.reduce(HostPlan.joined, (p.host for p in plans.values() if p.host))
+        return Budget(plans[trial], trial, hours, hours * chips, sorted(unknown), host)
 
-    def smallest_slices(self) -> dict[str, Budget | None]:
+    def smallest_slices(self, slices: int = 1) -> dict[str, Budget | None]:
         """For each generation, by the estimate, and with the config's own layout."""
         found: dict[str, Budget | None] = dict.fromkeys(CHIPS)
         refusals, has_planned = [], False
         for generation in CHIPS:
             for name in slice_names(generation):
                 try:
-                    budget, has_planned = self.on(name, remedy=False), True
+                    budget, has_planned = self.on(name, remedy=False, slices=slices), True
                 except InputError as error:  # Such as a mesh that is wider than this slice.
                     refusals.append(error)
                     continue

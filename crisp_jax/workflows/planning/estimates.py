@@ -47,7 +47,7 @@ def packed(
     """Of passes that take `flops` for these groups, in the very rounds that a run would plan."""
     pieces, shards = pieces_of(groups, units), packer.runtime.batch_shards
     computed = shards * sum(one.length for one in plan_rounds(pieces, packer.lengths, shards))
-    seconds, real = flops / target.chips / target.chip.flops, sum(piece.size for piece in pieces)
+    seconds, real = flops / target.devices / target.chip.flops, sum(piece.size for piece in pieces)
     return Cost(flops, {"tokens": seconds, "padding": seconds * (computed / real - 1)})
 
 
@@ -68,7 +68,7 @@ def rollout(
     # At most a batch is carried, so this bounds what has to be rebuilt.
     filled = prompts.sum() + (prompts.sum() + lengths.sum() if max_staleness else 0)
     token_flops = 2 * model.arch.layers * layer_weights(model.arch)
-    flops, peak = pass_flops(model, groups), target.chips * target.chip.flops
+    flops, peak = pass_flops(model, groups), target.devices * target.chip.flops
     return Cost(
         flops,
         {

@@ -17,6 +17,7 @@ from crisp_jax.models.decoder import Decoder, Tuning
 from crisp_jax.models.families import read_architecture
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.models.io.sources import locate
 from crisp_jax.models.io.weights import shard_abstract
 from crisp_jax.models.memory import gradient_bytes, pass_bytes
 from crisp_jax.parallel.chips import Topology
@@ -77,6 +78,22 @@ def parts_of(
                 yield from _grpo(job, model, judges, runtime, target, mean_length)
 
 
+def hub_models(settings: Settings, runtime: Runtime) -> dict[str, Decoder]:
+    """The models that each host would download."""
+    names = [settings.names[stage.trains.base] for stage in settings.stages if stage.trains]
+    for job in map(settings.job, settings.stages):
+        if isinstance(job, TrainGrpo):
+            names += [_judge_name(job, term) for term in job.grpo.terms]
+    wanted = (name for name in names if name and name != planted.NAME and not locate(name))
+    return {name: _model(name, 0, runtime) for name in wanted}
+
+
+def _judge_name(job: TrainGrpo, term: Any) -> str | None:
+    """Empty for a model that this run trains, and None for a term that has no model."""
+    grpo = job.grpo
+    return {"rm": grpo.reward_model, "ngs": grpo.ngs_model, "model": term.source}.get(term.kind)
+
+
 def _model(
     name: str, labels: int, runtime: Runtime, tuning: Tuning | None = None, layers: int = 0
 ) -> Decoder:
@@ -124,8 +141,7 @@ def _judges(settings: Settings, job: TrainGrpo, V: int, runtime: Runtime) -> lis
     each, edge, few = (runtime.abstract("int32", shape) for shape in ((V,), (V, EDGE), (4,)))
     ids = IdMap(each, each.update(dtype="bool"), edge, edge, few)
     for term in grpo.terms:
-        is_ngs = term.kind == "ngs"
-        name = {"rm": grpo.reward_model, "ngs": grpo.ngs_model, "model": term.source}.get(term.kind)
+        is_ngs, name = term.kind == "ngs", _judge_name(job, term)
         if name is None or (is_ngs and not (term.first or name or "ngs" in config.stages)):
             continue
         own, with_answer = config.ngs if is_ngs else config.rm, is_ngs and config.ngs.reads_answer

@@ -16,11 +16,13 @@ from ml_collections import ConfigDict
 
 from crisp_jax.config.shared import Shared
 from crisp_jax.parallel.chips import Topology
+from crisp_jax.parallel.compiler_flags import use_compiler_flags
 from crisp_jax.parallel.mesh import AXES, mesh_shape
 from crisp_jax.parallel.programs import Program
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.workflows import stages
-from crisp_jax.workflows.planning.parts import parts_of
+from crisp_jax.workflows.planning.hosts import HostPlan, plan_host
+from crisp_jax.workflows.planning.parts import hub_models, parts_of
 from crisp_jax.workflows.runs import make_runtime, runtime_options
 from crisp_jax.workflows.settings import Settings
 from data_gen.common.errors import InputError
@@ -49,6 +51,8 @@ class Plan:
     steps: list[StepPlan]
     overrides: list[str]  # If it doesn't fit, flags with which it does, where there are any.
     version: int = VERSION
+    slices: int = 1
+    host: HostPlan | None = None
 
 
 def plan_run(
@@ -58,12 +62,13 @@ def plan_run(
     estimate: bool = False,
     mean_response_length: int = 0,
     remedy: bool = True,
+    slices: int = 1,
 ) -> Plan:
     """Plans every trainer in `config.stages`, at the longest inputs that the config allows.
 
     Memory comes from the TPU compiler if libtpu is installed and `estimate` is false. Time is for
     long-tailed responses with a mean of `mean_response_length` tokens, or all at their limit.
-    With `remedy`, a config that doesn't fit is tried in other layouts.
+    With `remedy`, a config that doesn't fit is tried in other layouts. `slices` train as one.
     """
     if mean_response_length < 0:
         raise InputError(
@@ -72,14 +77,19 @@ def plan_run(
     if not any(stage.trains for stage in Settings(config).stages):
         trainers = ", ".join(stage.name for stage in stages.STAGES if stage.trains)
         raise InputError(f"stages holds nothing to plan. Add one of: {trainers}.")
-    target = Topology.named(topology)
+    target = Topology.named(topology, slices)
     compiler = not estimate and importlib.util.find_spec("libtpu") is not None
     steps = _steps(config, target, compiler, mean_response_length)
     peak = max(step.bytes_per_chip for step in steps)
     fits = peak <= target.chip.memory
     overrides = _remedy(config, target, compiler) if remedy and not fits else []
+    settings, resident = Settings(config), max(step.resident_bytes for step in steps)
+    downloaded = hub_models(settings, target_runtime(settings.shared, target, False))
+    host = plan_host(resident, downloaded, target)
     source = "compiler" if compiler else "estimate"
-    return Plan(target.name, fits, peak, target.chip.memory, source, steps, overrides)
+    return Plan(
+        target.name, fits, peak, target.chip.memory, source, steps, overrides, VERSION, slices, host
+    )
 
 
 def target_runtime(shared: Shared, target: Topology, compiler: bool) -> Runtime:
@@ -90,9 +100,13 @@ def target_runtime(shared: Shared, target: Topology, compiler: bool) -> Runtime:
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-        return make_runtime(shared, list(topologies.get_topology_desc(target.grid, "tpu").devices))
+        use_compiler_flags(os.environ.get("CRISP_TPU", target.name))
+        several = {"num_slices": target.slices} if target.slices > 1 else {}
+        described = topologies.get_topology_desc(target.grid, "tpu", **several)
+        return make_runtime(shared, list(described.devices))
     sizes = shared.mesh.data, shared.mesh.fsdp, shared.mesh.tensor
-    mesh: Any = AbstractMesh(mesh_shape(sizes, target.chips), AXES)
+    data, *others = mesh_shape(sizes, target.devices // target.slices)
+    mesh: Any = AbstractMesh((data * target.slices, *others), AXES)
     return Runtime.create(
         mesh, platform="tpu", memory=target.chip.memory, **runtime_options(shared)
     )
@@ -150,7 +164,7 @@ def _remedy(config: ConfigDict, target: Topology, compiler: bool) -> list[str]:
 def _candidates(config: ConfigDict, target: Topology) -> Iterator[dict[str, Any]]:
     """First what only changes how a run is computed; LoRA, which changes the run, comes last."""
     trainers = [stage.reads[0] for stage in Settings(config).stages if stage.trains]
-    tensors = [n for n in (1, 2, 4, 8) if n >= config.mesh.tensor and target.chips % n == 0]
+    tensors = [n for n in (1, 2, 4, 8) if n >= config.mesh.tensor and target.devices % n == 0]
     for lora in (False, True):
         for tensor in tensors:
             wanted: dict[str, Any] = {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": tensor}

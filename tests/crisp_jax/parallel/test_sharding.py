@@ -1,30 +1,31 @@
+from unittest import mock
+
 import jax
-import numpy as np
 import pytest
 import tiny
 
 from crisp_jax.models.decoder import Tuning, split_trained
 from crisp_jax.models.io.folder import ModelFolder
-from crisp_jax.models.io.weights import WeightFiles
+from crisp_jax.models.io.weights import _box_around_shards
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.training.update import initial_state
 from data_gen.common.errors import InputError
 
 
-def test_under_fsdp_a_device_reads_and_holds_an_eighth(models, monkeypatch):
-    runtime, read, shares = tiny.runtime(fsdp=8), WeightFiles.read, []
-
-    def spy(self, name, shape, index):
-        part = read(self, name, shape, index)
-        shares.extend([part.size / np.prod(shape)] * (len(shape) == 2))
-        return part
-
-    monkeypatch.setattr(WeightFiles, "read", spy)
+def test_under_fsdp_a_device_holds_an_eighth(models):
+    runtime = tiny.runtime(fsdp=8)
     params, _ = split_trained(ModelFolder(models()).load(runtime, tuning=Tuning()))
     leaves = jax.tree.leaves(initial_state(params, 0, runtime))
     held = sum(x.addressable_shards[0].data.nbytes for x in leaves)
     assert held / sum(x.nbytes for x in leaves) == pytest.approx(1 / 8, rel=0.05)
-    assert set(shares) == {1 / 8}
+
+
+def test_a_host_reads_only_the_part_that_holds_its_own_shards():
+    sharding = tiny.runtime(fsdp=8).sharding((64, 6), ("embed",))
+    shards = list(sharding.devices_indices_map((64, 6)).items())
+    second_host = mock.Mock(addressable_devices_indices_map=lambda _: dict(shards[2:4]))
+    box = _box_around_shards(mock.Mock(shape=(64, 6), sharding=second_host))
+    assert box == (slice(16, 32), slice(0, 6))
 
 
 def test_frozen_weights_are_held_in_the_compute_dtype_and_heads_in_f32(models):

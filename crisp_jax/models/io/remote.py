@@ -1,0 +1,53 @@
+"""A safetensors file in a bucket, read by ranges, so that no weight touches a host's disk."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import fsspec
+import jax.numpy as jnp
+import numpy as np
+
+_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+
+
+def open_remote(url: str) -> dict[str, "RemoteTensor"]:
+    """Reads the header alone. Raises a ValueError if the file is not what that describes."""
+    store, path = fsspec.url_to_fs(url)
+    size = store.size(path)
+    start = 8 + int.from_bytes(store.cat_file(path, 0, 8), "little") if size >= 8 else math.inf
+    if start > min(size, _LONGEST_HEADER):
+        raise ValueError("it has no header")
+    header = json.loads(store.cat_file(path, 8, start))
+    header.pop("__metadata__", None)
+    if start + max((entry["data_offsets"][1] for entry in header.values()), default=0) != size:
+        raise ValueError("its size is not the one that its header gives")
+    return {
+        name: RemoteTensor(store, path, start + own["data_offsets"][0], own["dtype"], own["shape"])
+        for name, own in header.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteTensor:
+    """It is sliced as a stored tensor is. Rows are fetched whole, since columns lie apart."""
+
+    store: Any
+    path: str
+    offset: int
+    dtype: str
+    shape: list[int]
+
+    def get_shape(self) -> list[int]:
+        return self.shape
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
+        rows, *rest = index if isinstance(index, tuple) else (index,)
+        first, last, _ = rows.indices(self.shape[0])
+        dtype = jnp.dtype(_TYPES[self.dtype])
+        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        start, end = (self.offset + row * row_bytes for row in (first, last))
+        block = np.frombuffer(self.store.cat_file(self.path, start, end), dtype)
+        return block.reshape(last - first, *self.shape[1:])[(slice(None), *rest)]

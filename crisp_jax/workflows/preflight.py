@@ -1,0 +1,54 @@
+"""Finds on a laptop what a pod would refuse, before the pod is rented."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Collection
+
+from ml_collections import ConfigDict
+
+from crisp_jax.models.io.sources import wants_hub_weights
+from crisp_jax.parallel.chips import GIB, Topology
+from crisp_jax.workflows.pipeline import check_stages
+from crisp_jax.workflows.planning.budget import Work
+from crisp_jax.workflows.registry import choose_evaluations
+from crisp_jax.workflows.runs import on_any_devices, open_run
+from crisp_jax.workflows.settings import Settings
+from crisp_jax.workflows.sweep import check_sweep
+from data_gen.common.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+def check_inputs(config: ConfigDict, workdir: str) -> None:
+    """Checks the config, the data, the models and the workdir's earlier settings."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(wants_hub_weights.reset, wants_hub_weights.set(False))
+        if "sweep" in config:
+            check_sweep(config, workdir)
+        else:
+            choose_evaluations(config)
+            check_stages(*open_run(on_any_devices(config), workdir))
+
+
+def check_fit(config: ConfigDict, topology: str, slices: int, staged: Collection[str]) -> bool:
+    """Returns whether there was an estimate. `staged` hub models will be in the bucket."""
+    if not any(stage.trains for stage in Settings(config).stages):
+        return False
+    try:
+        Topology.named(topology)
+    except InputError as error:  # The cloud has sizes that plans don't know.
+        _log.warning("The fit is not checked. %s", error)
+        return False
+    budget = Work(config).on(topology, slices=slices)
+    plan = budget.plan
+    if not plan.fits:
+        fix = f"Add {' '.join(plan.overrides)}" if plan.overrides else "Take a larger slice"
+        raise InputError(
+            f"{budget.trial or 'The run'} needs about {plan.bytes_per_chip / GIB:.1f} GiB of each "
+            f"device of {plan.topology}, which has {plan.capacity_bytes / GIB:.1f}. {fix}."
+        )
+    left = {name: size for name, size in budget.host.hub_models.items() if name not in staged}
+    if fault := dataclasses.replace(budget.host, hub_models=left).fault:
+        raise InputError(fault)
+    return True

@@ -1,0 +1,73 @@
+"""Runs gcloud."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+
+class Failure(Exception):
+    """A command failed. It holds the end of what that said."""
+
+
+def stamped(text: str) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {text}"
+
+
+def say(text: str) -> None:
+    print(stamped(text), file=sys.stderr, flush=True)
+
+
+def gcloud(*words: str, seconds: float | None = 600, dry: bool = False) -> str:
+    """Its output. With `dry`, it prints the command. With no limit, it shares the terminal."""
+    command = ["gcloud", *words]
+    if dry:
+        print(shlex.join(command), file=sys.stderr)
+        return ""
+    command.append("--quiet")
+    if seconds is None:
+        if subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
+            raise Failure("gcloud failed.")
+        return ""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        start_new_session=True,  # So that its ssh children can be ended with it.
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise Failure(f"gcloud gave no answer in {seconds:g} seconds.") from None
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise Failure("\n".join(errors.strip().splitlines()[-20:]))
+    return output
+
+
+@functools.cache
+def has_alpha() -> bool:
+    """Some packages of gcloud lack that component. Others install it when first asked."""
+    try:
+        gcloud("alpha", "info")
+    except Failure:
+        return False
+    return True
+
+
+def read_secrets(secrets: list[str], project: list[str]) -> dict[str, str]:
+    """By variable, for each VARIABLE=NAME."""
+    access = "secrets", "versions", "access", "latest", *project
+    pairs = (secret.split("=") for secret in secrets)
+    return {key: gcloud(*access, f"--secret={name}").rstrip("\r\n") for key, name in pairs}

@@ -1,0 +1,159 @@
+"""One TPU host's part of a job, in ~/crisp/NAME, beside the job's code in source/."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pods.gcloud import Failure, gcloud, read_secrets, say
+from pods.job import Mistake, flag, load_job
+
+PYTHON = "3.12"
+_SOURCE = Path(__file__).resolve().parents[2]
+_MODEL_FILES = ".safetensors", ".json", ".jinja", ".model", ".txt"
+
+
+def act(action: str, *arguments: str) -> int:
+    os.chdir(_SOURCE.parent)
+    tools = [Path.cwd() / "venv/bin", Path.home() / ".local/bin", os.environ["PATH"]]
+    os.environ["PATH"] = os.pathsep.join(map(str, tools))
+    if action not in ("install", "stage", "start", "train", "status", "stop", "kill"):
+        raise Mistake(f"unknown action {action}.")
+    try:
+        getattr(Worker(), action)(*arguments)
+    except (Failure, subprocess.CalledProcessError) as error:
+        say(str(error))
+        return 1
+    return 0
+
+
+class Worker:
+    """The job holds the file `lock` while it lives, which a process id can't show past a reboot."""
+
+    def __init__(self) -> None:
+        self._job = load_job(_SOURCE / "job.words")
+        self._host = os.environ.get("HOSTNAME") or socket.gethostname()
+        os.environ.update(self._job.settings)
+
+    def install(self) -> None:
+        if not shutil.which("uv"):
+            _run(sys.executable, "-m", "pip", "install", "--quiet", "--user", "uv")
+        if not Path("venv/bin/python").exists():
+            _run("uv", "venv", "--quiet", "--python", PYTHON, "venv")
+        pins = "--constraint", "source/launch/constraints.txt"
+        where = "--python", "venv/bin/python"
+        _run("uv", "pip", "install", "--quiet", *where, *pins, "--editable", "./source[tpu,wandb]")
+
+    def stage(self) -> None:
+        """config.json goes last, so that a staged model that has one is whole."""
+        os.environ.update(self._secrets())
+        for model in self._job.model:
+            target = f"{self._job.bucket}/models/{model}/"
+            with contextlib.suppress(Failure):
+                gcloud("storage", "ls", f"{target}config.json")
+                continue
+            with tempfile.TemporaryDirectory(dir=".") as scratch:
+                wanted = [word for end in _MODEL_FILES for word in ("--include", f"*{end}")]
+                _run("hf", "download", model, "--local-dir", scratch, *wanted, "--exclude", "*/*")
+                files = sorted(Path(scratch).iterdir(), key=lambda file: file.name == "config.json")
+                *others, last = (str(file) for file in files if file.suffix in _MODEL_FILES)
+                gcloud("storage", "cp", *others, target, seconds=7200)
+                gcloud("storage", "cp", last, target)
+
+    def start(self, accelerator: str = "") -> None:
+        self._end(self._job.grace_seconds)
+        for name in ("exit", "pid"):
+            Path(name).unlink(missing_ok=True)
+        with open("lock", "a") as lock, open("log", "a") as log:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.utime("log")
+            subprocess.Popen(
+                ["bash", "source/launch/worker.sh", "train", accelerator],
+                stdin=lock,  # So that it, and crisp, hold the lock.
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def train(self, accelerator: str) -> None:
+        # A shutdown signals every process: this one stays to record the status.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        say(f"Starting on {self._host}.")
+        bucket = self._job.bucket
+        ours = {"CRISP_COORDINATOR": "auto", "CRISP_TPU": accelerator, "PYTHONUNBUFFERED": "1"}
+        ours["CRISP_MODEL_MIRROR"] = f"{bucket}/models"
+        ours["JAX_COMPILATION_CACHE_DIR"] = f"{bucket}/compiled"
+        try:
+            env = {**os.environ, **ours, **self._job.settings, **self._secrets()}
+        except Failure as error:
+            say(f"A secret can't be read. Does this pod's service account have access?\n{error}")
+            status = 2 if re.search("NOT_FOUND|PERMISSION_DENIED", str(error)) else 1
+        else:
+            crisp = subprocess.Popen(["crisp", *self._job.arguments], cwd=_SOURCE, env=env)
+            Path("pid").write_text(str(crisp.pid))
+            status = crisp.wait()
+        Path("exit").write_text(str(status if status >= 0 else 128 - status))
+
+    def status(self) -> None:
+        state = "running"
+        if not self._is_running():
+            state = Path("exit").read_text().strip() if Path("exit").exists() else "gone"
+        self._upload_log()
+        print(f"crisp-status {state} {int(time.time() - Path('log').stat().st_mtime)}")
+
+    def stop(self) -> None:
+        self._end(self._job.grace_seconds)
+        self._upload_log()
+
+    def kill(self) -> None:
+        self._end(min(self._job.grace_seconds, 30))
+        self._upload_log()
+
+    def _end(self, grace: float) -> None:
+        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, 60)):
+            deadline, is_sent = time.monotonic() + seconds, False
+            while self._is_running():
+                # Until crisp has started, there is no id.
+                with contextlib.suppress(FileNotFoundError, ValueError, ProcessLookupError):
+                    if not is_sent:
+                        os.kill(int(Path("pid").read_text()), number)
+                        is_sent = True
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.05)
+        if self._is_running():
+            raise Failure(f"The job on {self._host} outlived SIGKILL.")
+
+    def _is_running(self) -> bool:
+        try:
+            with open("lock") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
+
+    def _upload_log(self) -> None:
+        """By way of a copy, since an upload fails if its file grows."""
+        target = f"{self._job.folder}/logs/{self._host}.log"
+        with tempfile.NamedTemporaryFile() as copy, contextlib.suppress(Failure, FileNotFoundError):
+            shutil.copy("log", copy.name)
+            gcloud("storage", "cp", copy.name, target, seconds=60)
+
+    def _secrets(self) -> dict[str, str]:
+        return read_secrets(self._job.secret, flag("project", self._job.project))
+
+
+def _run(*command: str) -> None:
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
