@@ -51,7 +51,7 @@ setup(
         "grain>=0.2.19,<0.3",
         "huggingface-hub>=2.4,<3",
         "importlib-resources>=6,<8",  # TFDS imports it without declaring it.
-        "jax>=0.10.2,<0.13",
+        "jax>=0.10.2,<0.12.2",  # Flax 0.12.12 imports a name that 0.12.2 has dropped.
         "jaxtyping>=0.3,<0.4",
         "jinja2>=3.1.6,<4",  # Chat templates could leave the sandbox of earlier ones.
         "lazy-loader>=0.4,<1",

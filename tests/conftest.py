@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import socket
 from importlib.metadata import version
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -14,6 +15,8 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it doesn't know.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
+
 import jax  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
@@ -23,10 +26,41 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cloud") and not IS_ISOLATED:
+        pytest.fail("The cloud's clients run only where loopback is all there is. Use .ci/cloud.")
+
+
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither process is left alone with one at the end."""
     longest = "test_learning.py", "test_two_hosts.py", "test_eval_planted.py", "test_docs_run.py"
     items.sort(key=lambda item: item.path.name not in longest)
+
+
+def pytest_configure(config):
+    """Some clients read their settings as they are imported."""
+    if IS_ISOLATED and config.option.markexpr == "cloud":
+        from flaky_bucket import client_settings
+        from real_hosts import free_port
+
+        os.environ.update(client_settings(free_port()))
+
+
+@pytest.fixture(scope="session")
+def bucket_server():
+    from flaky_bucket import Bucket
+
+    server = Bucket(int(os.environ["STORAGE_EMULATOR_HOST"].rpartition(":")[2]))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def bucket(bucket_server, tmp_path, monkeypatch):
+    """An empty gs://bucket, for tests that are marked `cloud`."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    bucket_server.reset()
+    return bucket_server
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ from data_gen.common.outages import Outage, causes, check_outage
 
 VERSION = 1
 _PAUSES = (1, 10)  # Seconds before each further try at reading, beside the clients' own retries.
-_BAD_BYTES = re.compile(r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE):")  # As TensorStore names them.
+# What TensorStore says of them. To it, a shard that is gone is a stream that ends too soon.
+_BAD_BYTES = re.compile(r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE):|Zstd-compressed|ZSTD_decompress")
 _log = logging.getLogger(__name__)
 
 

@@ -28,7 +28,7 @@ def gcloud(*words: str, seconds: float | None = 600, dry: bool = False) -> str:
     """Its output. With `dry`, it prints the command. With no limit, it shares the terminal."""
     command = ["gcloud", *words]
     if dry:
-        print(shlex.join(command), file=sys.stderr)
+        sys.stderr.write(f"{shlex.join(command)}\n")  # In one piece, from any thread.
         return ""
     command.append("--quiet")
     if seconds is None:

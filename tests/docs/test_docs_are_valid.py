@@ -12,7 +12,7 @@ import doc_examples as docs
 import public_api
 import pytest
 from doc_examples import PAGES, ROOT
-from stand_in_cloud import Cloud
+from launch_kit import Cloud
 
 from crisp_configs import config_names, load_config, split_overrides
 from crisp_configs.presets import PRESET

@@ -1,11 +1,11 @@
 """The commands of pods.md and reproducing.md, as Bash expands them. None is carried out."""
 
-import contextlib
 import re
 import subprocess
 
+import gke
 import pytest
-from stand_in_cloud import LAUNCH, Cloud
+from launch_kit import LAUNCH, Kit
 
 import data_gen.cli
 from crisp_configs import load_config, split_overrides
@@ -17,6 +17,7 @@ from crisp_jax.workflows.settings import Settings
 from crisp_jax.workflows.trials import list_trials
 
 PROGRAMS = ("crisp", "crisp-data", "gcloud", "launch/tpu.sh", "launch/local.sh", "python")
+PROGRAMS += ("launch/gke.py", "docker")
 
 
 def typed(page):
@@ -24,6 +25,7 @@ def typed(page):
     stubs = [f"""{name}() {{ printf '%s\\0' {name} "$@"; echo; }}""" for name in PROGRAMS]
     script = "\n".join([*stubs, *re.findall(r"```sh\n(.*?)```", text, re.DOTALL)])
     env = {"OPENAI_API_KEY": "", "HF_TOKEN": "", "PATH": "/nowhere"}
+    script = f"kubectl() {{ /bin/cat; }}\n{script}"
     output = subprocess.check_output(["/bin/bash", "-euc", script], env=env, text=True)
     return [line.split("\0")[:-1] for line in output.splitlines()]
 
@@ -57,8 +59,11 @@ def test_every_command_parses_and_suits_a_v5e_64(page, tmp_path):
             launches[words[0]] = words
             if "--" in words:
                 check_crisp(words[words.index("--") + 1 :], on_pod=True)
+        elif program == "launch/gke.py":
+            gke.render(args := gke.make_parser().parse_args(words))
+            check_crisp(args.arguments, on_pod=True)
     assert "submit" in launches
-    with contextlib.closing(Cloud(tmp_path)) as cloud:
-        for action, *words in launches.values():
-            status, output = cloud.launch(action, "--dry-run", *words)
-            assert status == 0, output
+    kit = Kit(tmp_path)
+    for action, *words in launches.values():
+        status, output = kit.launch(action, "--dry-run", *words)
+        assert status == 0, output

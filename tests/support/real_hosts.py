@@ -50,10 +50,12 @@ def _compile_quickly():
 
 def _crisp(words):
     from crisp_jax.cli.main import main
+    from crisp_jax.workdir import lease
 
     assert os.environ.get("CRISP_COORDINATOR", "127.0.0.1:").startswith("127.0.0.1:")
-    assert "gs://" not in str([words, os.environ])
+    assert "gs://" not in str([words, os.environ]) or "STORAGE_EMULATOR_HOST" in os.environ
     _compile_quickly()
+    lease.SECONDS = 4
     return main(words)
 
 
@@ -83,6 +85,9 @@ class Hosts(contextlib.AbstractContextManager):
 
     def output(self, host=0):
         return self.logs[host].read_text()
+
+    def has_ended(self):
+        return not all(process.is_alive() for process in self.processes)
 
     def wait(self):
         """Each one's exit status."""

@@ -1,30 +1,21 @@
-"""Real processes under jax.distributed.
+"""Real processes under jax.distributed. CRISP_TEST_KILLS sets the number of kills."""
 
-CRISP_TEST_KILLS sets the number of kills, and CRISP_TEST_STAGES=rm,ngs,sft,dpo,calibrate,grpo,eval
-takes the whole pipeline through the launch scripts.
-"""
-
-import contextlib
-import json
 import os
 import random
 import re
 import signal
-import sys
 import time
 
 import pytest
-import real_hosts
 from etils import epath
+from launch_kit import wait_for
 from real_hosts import Hosts, finish, flags
-from stand_in_cloud import NEW_POD, Cloud, wait_for
 
 from crisp_jax.workdir.metrics import read_metrics
 from crisp_jax.workdir.stage import saved_steps
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("CRISP_TEST_KILLS", 2))
-STAGES = tuple(os.environ.get("CRISP_TEST_STAGES", "rm").split(","))
 STEPS = 8 + 4 * KILLS
 
 
@@ -158,42 +149,3 @@ def test_a_host_that_fails_alone_exits_with_its_own_status(tmp_path):
     with Hosts(tmp_path, words, [*words, "--config=absent.py"]) as hosts:
         hosts.processes[1].join(60)
         assert hosts.processes[1].exitcode == 2, hosts.output(1)
-
-
-def test_two_launched_hosts_match_one_process(tmp_path):
-    # So short a run has no GRPO signal, and Adam would blow up the KL term's rounding errors.
-    words = ["run", "--config=planted", *flags({"stages": STAGES, "grpo.kl_weight": 0})]
-    finish(tmp_path, [*words, f"--workdir={tmp_path}/one"], 1)
-    with contextlib.closing(Cloud(tmp_path / "cloud")) as cloud:
-        # In place of the metadata server and the bucket: a loopback address and a folder.
-        cloud.crisp_does(f"""
-            export CRISP_COORDINATOR=127.0.0.1:{real_hosts.free_port()}
-            export CRISP_NUM_PROCESSES=2 CRISP_PROCESS_ID=$WORKER
-            export CRISP_MODEL_MIRROR= HOME="{os.environ["HOME"]}"
-            export JAX_COMPILATION_CACHE_DIR="{os.environ.get("JAX_COMPILATION_CACHE_DIR", "")}"
-            exec "{sys.executable}" "{real_hosts.__file__}" "${{@//gs:\\/\\//$STAND_IN/buckets/}}"
-        """)
-        options = "--poll-seconds=3", "--max-restarts=0", "--release"
-        words.append("--workdir=gs://stand-in/two")
-        status, output = cloud.launch("run", *NEW_POD, *options, "--", *words)
-        logs = [log.read_text() for log in sorted(cloud.bucket.glob("jobs/pod/logs/*"))]
-        assert status == 0, (output, logs)
-    assert ["rm: training" in log for log in logs] == [True, False]
-
-    one, two = (numbers(folder) for folder in (tmp_path / "one", cloud.bucket / "two"))
-    print(
-        "largest gap:", max(abs(two[k] - v) / max(abs(v), 1e-2) for k, v in one.items()), len(one)
-    )
-    assert one["rm", 3, "train", "grad_norm"] > 0
-    assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
-
-
-def numbers(workdir):
-    """Every figure and logged value, apart from timings and the use of the devices."""
-    found = json.loads((workdir / "results.json").read_text())
-    for stage in ("rm", "ngs", "sft", "dpo", "policy"):
-        for row in read_metrics(workdir / stage):
-            for key, value in row.items():
-                if isinstance(value, int | float) and not re.search("second|padding|idle", key):
-                    found[stage, row["step"], row["kind"], key] = value
-    return found

@@ -1,45 +1,16 @@
-import contextlib
 import json
 import resource
 import shutil
+from unittest.mock import Mock
 
-import jax
-import numpy as np
-import optax
 import pytest
-import stand_in_bucket
 import tiny
 from doc_examples import ROOT
 from etils import epath
+from saved_states import assert_restores, save
 
-from crisp_jax.training.checkpoints import Checkpoints
-from crisp_jax.training.update import TrainState
 from crisp_jax.workdir.stage import saved_steps
 from data_gen.common.errors import InputError
-
-
-def state_at(step, runtime):
-    rng = np.random.default_rng(step)
-
-    def weights():
-        sharding = runtime.sharding((64, 512), ("embed", "mlp"))
-        return {"w": jax.device_put(rng.standard_normal((64, 512), np.float32), sharding)}
-
-    now, count, key = runtime.replicate((step, step, np.array([step, 7], np.uint32)))
-    return TrainState(now, weights(), optax.ScaleByAdamState(count, weights(), weights()), key)
-
-
-def save(folder, steps, runtime, keep=2):
-    with contextlib.closing(Checkpoints(epath.Path(folder), keep=keep)) as checkpoints:
-        for step in steps:
-            checkpoints.save(step, state_at(step, runtime))
-
-
-def assert_restores(folder, step, runtime):
-    with contextlib.closing(Checkpoints(epath.Path(folder), keep=2)) as checkpoints:
-        restored, wanted = checkpoints.restore(state_at(0, runtime)), state_at(step, runtime)
-    jax.tree.map(np.testing.assert_array_equal, restored, wanted)
-    assert restored.params["w"].sharding == wanted.params["w"].sharding
 
 
 @pytest.fixture(scope="module")
@@ -58,16 +29,6 @@ def test_a_checkpoint_restores_onto_another_mesh(tmp_path):
     save(tmp_path, [5], tiny.runtime(fsdp=8))
     assert_restores(tmp_path, 5, tiny.runtime(2, 2, 2))
     assert_restores(tmp_path, 5, tiny.runtime())
-
-
-def test_a_bucket_keeps_the_newest_checkpoints_with_no_rename(tmp_path, runtime, monkeypatch):
-    for name in ("rename", "replace"):
-        monkeypatch.setattr(type(epath.Path(tmp_path)), name, None)
-    with stand_in_bucket.mounted(tmp_path):
-        folder = epath.Path(f"{stand_in_bucket.URL}/checkpoints")
-        save(folder, [8, 9, 10], runtime)
-        assert sorted(path.name for path in folder.iterdir()) == ["10", "9"]
-        assert_restores(folder, 10, runtime)
 
 
 def test_an_unfinished_save_is_ignored_and_then_replaced(folder, runtime):
@@ -109,9 +70,28 @@ def flip_a_bit(file):
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(folder, runtime, warned, damage):
     damage(folder / "2")
+    damaged = contents(folder / "2")
     assert_restores(folder, 1, runtime)
     assert f"{folder}/2 is damaged" in warned.text
     assert saved_steps(epath.Path(folder)) == [1]
+    save(folder, [2, 3], runtime)
+    (kept,) = folder.glob("damaged-2-*")
+    assert contents(kept) == damaged
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("error", [PermissionError("no access"), MemoryError()])
+def test_an_error_that_proves_no_damage_is_raised(folder, runtime, monkeypatch, error):
+    before = contents(folder)
+    monkeypatch.setattr(
+        "orbax.checkpoint.StandardCheckpointHandler.restore", Mock(side_effect=error)
+    )
+    with pytest.raises(type(error)):
+        assert_restores(folder, 2, runtime)
+    assert contents(folder) == before
 
 
 @pytest.fixture

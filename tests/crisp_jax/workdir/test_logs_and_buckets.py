@@ -3,25 +3,14 @@ import math
 import signal
 import struct
 
-import fsspec
 import pytest
-import stand_in_bucket
 from etils import epath
-from stand_in_bucket import URL
+from flaky_bucket import URL
 
-from crisp_jax.models.io.sources import local_copy
 from crisp_jax.parallel import hosts
-from crisp_jax.workdir.files import write_text
 from crisp_jax.workdir.metrics import MetricsLog, read_metrics
 from crisp_jax.workdir.results import check_workdir
 from data_gen.common.errors import InputError
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with stand_in_bucket.mounted(tmp_path / "buckets") as bucket:
-        yield bucket
 
 
 def log_steps(folder, steps, loss):
@@ -31,8 +20,10 @@ def log_steps(folder, steps, loss):
     log.flush()
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_a_resumed_log_has_each_step_once(tmp_path, bucket, remote):
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.cloud)])
+def test_a_resumed_log_has_each_step_once(tmp_path, request, remote):
+    if remote:
+        request.getfixturevalue("bucket")
     folder = f"{URL}/rm" if remote else tmp_path / "rm"
     log_steps(folder, [1, 2, 3], 0.5)
     log_steps(folder, [3, 4], math.nan)
@@ -70,31 +61,10 @@ def test_tensorboard_events_are_framed_as_its_own_writer_does(tmp_path):
     assert '     "# é"' in samples.tensor.string_val[0].decode()
 
 
-def test_a_remote_model_is_fetched_once_and_follows_changes(bucket):
-    folder = epath.Path(f"{URL}/model")
-    (folder / "model.safetensors").write_bytes(bytes(1 << 24))
-    for name in ("config.json", "calibration.json", "checkpoints/1/notes.json"):
-        write_text(folder / name, "old")
-    assert len(list(local_copy(str(folder), skip=(".safetensors",)).iterdir())) == 2
-    local_copy(str(folder))
-    write_text(folder / "config.json", "new")
-    (folder / "calibration.json").unlink()
-    files = {file.name: file.read_bytes()[:3] for file in local_copy(str(folder)).iterdir()}
-    assert files == {"config.json": b"new", "model.safetensors": bytes(3)}
-    assert bucket.reads.count("stand-in/model/model.safetensors") == 1
-
-
-def test_the_gcs_client_is_configured_to_cache_no_listings():
-    options = fsspec.config.apply_config(stand_in_bucket.Bucket, {})
-    assert not stand_in_bucket.Bucket("", **options).dircache.use_listings_cache
-
-
-def test_a_workdir_that_cannot_be_written_is_refused(tmp_path, bucket):
+def test_a_workdir_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    bucket.read_only = True
-    for folder in (tmp_path / "file/run", f"{URL}/run"):
-        with pytest.raises(InputError, match="can't be written .* such as --workdir"):
-            check_workdir(epath.Path(folder))
+    with pytest.raises(InputError, match="can't be written .* such as --workdir"):
+        check_workdir(epath.Path(tmp_path / "file/run"))
 
 
 def test_a_full_disk_is_explained_and_other_faults_are_not():

@@ -58,8 +58,11 @@ def test_a_plan_that_does_not_fit_names_overrides_that_do(capsys):
 
 
 def test_a_slices_name_counts_cores_where_a_chip_has_two():
-    assert Topology.named("v5p-128")[2:] == (64, "v5p:4x4x4")
-    assert Topology.named("v5litepod-64")[2:] == (64, "v5e:8x8")
+    assert Topology.named("v5p-128")[2:4] == (64, "v5p:4x4x4")
+    assert Topology.named("v5litepod-64")[2:4] == (64, "v5e:8x8")
+    ironwood = Topology.named("tpu7x-128")
+    assert (ironwood.chips, ironwood.devices, ironwood.grid) == (64, 128, "tpu7x:4x4x4")
+    assert ironwood.devices * ironwood.chip.flops == 64 * 2307e12
     with pytest.raises(InputError, match="v5e-4, v5e-8"):
         Topology.named("v5e-12")
 
@@ -69,6 +72,13 @@ def grpo_plan(*overrides, mean=0):
     plan = plan_run(config, "v5e-64", estimate=True, mean_response_length=mean)
     assert plan.fits
     return {step.name.split()[1]: step for step in plan.steps}
+
+
+def test_two_slices_each_hold_the_weights_and_take_half_of_the_batch():
+    config = load_config("grpo_qwen3_8b", ["stages=grpo"])
+    one, two = (plan_run(config, "v5e-64", estimate=True, slices=n).steps[-1] for n in (1, 2))
+    assert (two.resident_bytes, two.flops) == (one.resident_bytes, one.flops)
+    assert two.seconds_by_part["tokens"] == pytest.approx(one.seconds_by_part["tokens"] / 2)
 
 
 def test_short_responses_save_on_the_update_and_only_carry_over_on_the_longest():
@@ -110,25 +120,25 @@ def test_the_papers_four_prompts_fit_a_pod_and_the_plan_splits_their_time(capsys
 @pytest.mark.parametrize(
     ("name", "topology", "overrides"),
     [
-        ("paper_grpo_qwen3_8b", "v5e-64", ["stages=('grpo',)", "policy.constrain=True"]),
-        pytest.param("rm_qwen3_4b", "v5e-16", [], marks=pytest.mark.slow),
+        ("paper_grpo_qwen3_8b", ("v5e-64", 2), ["stages=('grpo',)", "policy.constrain=True"]),
+        pytest.param("rm_qwen3_4b", ("tpu7x-8", 1), [], marks=pytest.mark.slow),
         pytest.param(
             "grpo_r1_distill_7b",
-            "v6e-256",
+            ("v6e-256", 1),
             ["stages=('sft','dpo','ngs','grpo')", "grpo.max_staleness=2", "mesh.sampling_tensor=2"],
             marks=pytest.mark.slow,
         ),
     ],
 )
 def test_the_real_steps_lower_for_a_pod_with_its_kernels(name, topology, overrides):
-    settings, target = Settings(load_config(name, overrides)), Topology.named(topology)
+    settings, target = Settings(load_config(name, overrides)), Topology.named(*topology)
     kernels = {}
     for part in parts_of(settings, target_runtime(settings.shared, target, False), target):
         for program in part.largest_programs():
             exported = jax.export.export(program.fn, platforms=["tpu"])(
                 *program.args, **program.static
             )
-            assert exported.nr_devices == target.chips
+            assert exported.nr_devices == target.devices
             names = re.findall(
                 r'kernel_name = "(splash_mha_[a-z]+|read_pages)', exported.mlir_module()
             )

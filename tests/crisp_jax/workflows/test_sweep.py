@@ -6,9 +6,8 @@ from unittest import mock
 import jax
 import pytest
 import real_hosts
-import stand_in_bucket
 from etils import epath
-from stand_in_bucket import URL
+from flaky_bucket import URL
 
 from crisp_configs import config_names, load_config
 from crisp_jax import run_pipeline
@@ -233,7 +232,7 @@ def sweep_in_a_bucket(root):
         return figures
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    with stand_in_bucket.mounted(root), mock.patch.object(sweep, "run_pipeline", run_and_note):
+    with mock.patch.object(sweep, "run_pipeline", run_and_note):
         workdir = epath.Path(f"{URL}/sweep")
         planted.World(**config.planted).write(epath.Path(config.data.path))
         planted.write_model(epath.Path(config.rm.model), 0, make_runtime(Settings(config).shared))
@@ -244,14 +243,15 @@ def sweep_in_a_bucket(root):
     return first, [by_run[name] for name in first]
 
 
-@pytest.mark.slow
-def test_three_values_of_lambda_run_in_a_bucket_and_compile_once(tmp_path):
+@pytest.mark.cloud
+def test_three_values_of_lambda_run_in_a_bucket_and_compile_once(tmp_path, bucket):
+    bucket.has_placeholders = True
     results, compiled = real_hosts.on_one_device(sweep_in_a_bucket, tmp_path)
     assert {"jit(_round_gradients)", "jit(_rewards)"} <= compiled[0]
     assert compiled[1:] == [set(), set()]
     low, middle, high = (figures["policy.reward_before"] for figures in results.values())
     assert (high - low) / 0.5 == pytest.approx((middle - low) / 0.2, rel=1e-3)
     assert high > low
-    assert (tmp_path / "stand-in/sweep/shared/rm/calibration.json").exists()
-    page = (tmp_path / "stand-in/sweep/report.html").read_text()
+    assert epath.Path(f"{URL}/sweep/shared/rm/calibration.json").exists()
+    page = epath.Path(f"{URL}/sweep/report.html").read_text()
     assert all(name in page for name in results)

@@ -1,0 +1,41 @@
+import gke
+import pytest
+import yaml
+
+from crisp_jax.parallel.chips import CHIPS, slice_names
+
+JOB = ["--name=first", "--image=crisp", "--bucket=gs://bucket", "--placement-policy=compact"]
+
+
+def test_every_slice_is_filled(capsys):
+    for name in (name for generation in CHIPS for name in slice_names(generation)):
+        assert gke.main([*JOB, f"--topology={name}", "--slices=2", "--no-check", "--", "run"]) == 0
+        (slices,) = yaml.safe_load(capsys.readouterr().out)["spec"]["replicatedJobs"]
+        job = slices["template"]["spec"]
+        pod, chips = job["template"]["spec"], 1
+        for side in pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"].split("x"):
+            chips *= int(side)
+        each = pod["containers"][0]["resources"]["limits"]["google.com/tpu"]
+        assert (slices["replicas"], job["parallelism"], job["completions"]) == (
+            2,
+            *[chips / each] * 2,
+        )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--topology=v5e-12", "--", "run"], "v5e-4, v5e-8"),
+        (["--topology=tpu7x-128", "--placement-policy=", "--", "run"], "workload policy"),
+        (["--topology=v5e-64", f"--name={'a' * 50}", "--", "run"], "Take 4 letters off"),
+        (["--topology=v5e-64", "--", "run", "--workdir=/data"], "gs://bucket/runs/first"),
+        (["--topology=v5e-64", "--", "run", "--config=planted", "--config.sed=1"], "seed"),
+    ],
+)
+def test_a_mistake_prints_no_manifest(capsys, monkeypatch, words, message):
+    monkeypatch.setattr("os.environ", {})
+    if "--config=planted" in words:
+        words = [*words, "--workdir=gs://bucket/never-opened"]
+    assert gke.main([*JOB, *words]) == 2
+    shown = capsys.readouterr()
+    assert (shown.out, message in shown.err) == ("", True), shown.err
