@@ -9,7 +9,8 @@ spec:
   failurePolicy:
     maxRestarts: 100 # Preemptions count too.
     rules:
-      - action: FailJobSet
+      - name: mistake
+        action: FailJobSet
         onJobFailureReasons: [PodFailurePolicy]
   replicatedJobs:
     - name: slice

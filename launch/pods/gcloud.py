@@ -60,7 +60,7 @@ def gcloud(*words: str, seconds: float | None = 600, dry: bool = False) -> str:
 def has_alpha() -> bool:
     """Some packages of gcloud lack that component. Others install it when first asked."""
     try:
-        gcloud("alpha", "info")
+        gcloud("alpha", "compute", "tpus", "-h")
     except Failure:
         return False
     return True

@@ -58,6 +58,13 @@ def create(tmp_path_factory):
         yield create
 
 
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {(*path, value)}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {leaf for key, part in parts for leaf in leaves(part, (*path, key))}
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -68,7 +75,8 @@ def create(tmp_path_factory):
 def test_the_manifest_is_accepted_and_a_wrong_one_is_not(create, options):
     words = ["--name=first", "--image=crisp", "--bucket=gs://bucket", *options.split()]
     jobset = gke.render(gke.make_parser().parse_args([*words, "--", *AWKWARD]))
-    assert JobsetV1alpha2JobSetSpec.from_dict(jobset["spec"]).to_dict() == jobset["spec"]
+    known = JobsetV1alpha2JobSetSpec.from_dict(jobset["spec"]).to_dict()  # It drops other keys.
+    assert leaves(jobset["spec"]) <= leaves(known)
 
     # JobSet's schema checks only the shape of the job, which the server checks for sense.
     template = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]

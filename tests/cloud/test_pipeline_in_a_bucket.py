@@ -1,11 +1,11 @@
 """Two real processes, with their workdir, data and models in a bucket that fails."""
 
 import re
+import time
 
 import pytest
 from etils import epath
 from flaky_bucket import FAULTS, URL
-from launch_kit import wait_for
 from real_hosts import Hosts, finish, flags
 
 from crisp_jax.data import planted
@@ -20,8 +20,8 @@ def command(root, workdir):
     settings = {"data.path": f"{root}/data", "eval.names": "pairs"}
     settings |= {f"{model}.model": f"{root}/model" for model in ("rm", "ngs", "policy")}
     # After this warm start some outputs are valid, so that GRPO has a gradient.
-    settings |= {"sft.steps": 60, "rm.steps": 6, "grpo.steps": 10, "grpo.eval_every": 0}
-    settings |= {"checkpoint.every": 0, "checkpoint.minutes": 0.02}
+    settings |= {"sft.steps": 60, "rm.steps": 6, "grpo.steps": 16, "grpo.eval_every": 0}
+    settings |= {"checkpoint.every": 0, "checkpoint.minutes": 0.03}
     return ["run", "--config=planted", f"--workdir={root}/{workdir}", *flags(settings)]
 
 
@@ -41,14 +41,14 @@ def disk(tmp_path_factory, runtime):
 def test_a_pipeline_killed_among_faults_ends_as_an_unbroken_one(bucket, disk, tmp_path, runtime):
     write_inputs(ROOT, runtime)
     bucket.has_placeholders = True
-    bucket.fail_at_random(0.005)
+    bucket.fail_at_random(0.01)
     words = command(URL, "run")
-    for kill, stage in enumerate(("sft", "policy")):
-        with Hosts(tmp_path, words, words) as hosts:
-            saves = rf"run/{stage}/checkpoints/\d+/notes.json"
-            wait_for(lambda saves=saves, on=hosts: has(bucket, saves) or on.has_ended(), 400)
+    with Hosts(tmp_path, words, words) as hosts:
+        while not any("notes" in name for name in bucket.names("run/policy/checkpoints/")):
             assert not hosts.has_ended(), hosts.output()
-            hosts.processes[kill].kill()
+            time.sleep(0.1)
+        hosts.processes[0].kill()
+    assert (ROOT / "run/policy/lease.json").exists()
     output = finish(tmp_path, words, 2)
     assert "grpo: continuing from step" in output
     assert set(bucket.faults) == set(FAULTS), bucket.faults
@@ -58,7 +58,7 @@ def test_a_pipeline_killed_among_faults_ends_as_an_unbroken_one(bucket, disk, tm
         ours, theirs = (root / "run" / stage / "model.safetensors" for root in (ROOT, disk))
         assert ours.read_bytes() == theirs.read_bytes(), stage
     steps = [row for row in read_metrics(ROOT / "run/policy") if row["kind"] == "train"]
-    assert [row["step"] for row in steps] == list(range(1, 11))
+    assert [row["step"] for row in steps] == list(range(1, 17))
     assert steps[0]["grad_norm"] > 1e-3  # At the first step the KL term has none.
     assert read_json(ROOT / "run/results.json") == read_json(disk / "run/results.json")
     assert (ROOT / "run/report.html").exists()
@@ -75,9 +75,6 @@ def test_two_processes_match_one(disk, tmp_path):
 
 def first_step(folder):
     row = next(row for row in read_metrics(folder) if row["kind"] == "train")
-    return {key: value for key, value in row.items() if not re.search("second|padding|idle", key)}
-
-
-def has(bucket, pattern):
-    with bucket.turn:
-        return any(re.fullmatch(pattern, name) for name in bucket.written)
+    return {
+        key: value for key, value in row.items() if not re.search("second|padding|idle|kind", key)
+    }

@@ -1,7 +1,6 @@
 """gcsfs, Orbax and TensorStore themselves, against an emulator that is made to fail."""
 
 import asyncio
-import json
 import threading
 import time
 import types
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from etils import epath
-from flaky_bucket import FAULTS, NAME, URL
+from flaky_bucket import FAULTS, URL
 from saved_states import assert_restores, save
 
 from crisp_jax.cli.main import main
@@ -38,11 +37,6 @@ def impatient(monkeypatch):
     monkeypatch.setattr("crisp_jax.training.checkpoints._PAUSES", (0, 0))
 
 
-def stored(bucket, prefix):
-    items = json.loads(bucket.ask("GET", f"/storage/v1/b/{NAME}/o?prefix={prefix}")[2])["items"]
-    return {item["name"].removeprefix(prefix): item["md5Hash"] for item in items}
-
-
 def test_a_bucket_keeps_the_newest_checkpoints(bucket, runtime):
     bucket.has_placeholders = True
     save(ROOT / "checkpoints", [8, 9, 10], runtime)
@@ -61,12 +55,12 @@ def test_a_bucket_keeps_the_newest_checkpoints(bucket, runtime):
 )
 def test_a_failing_bucket_costs_no_checkpoint(bucket, runtime, fault, where, raised):
     save(ROOT / "checkpoints", [1, 2], runtime)
-    before = stored(bucket, "checkpoints/")
+    before = bucket.names("checkpoints/")
     bucket.fault = lambda _, path: fault if where in path else None
     with pytest.raises(raised) as caught, explain_outage():
         assert_restores(ROOT / "checkpoints", 2, runtime)
     assert not isinstance(caught.value, AssertionError | InputError)
-    assert stored(bucket, "checkpoints/") == before
+    assert bucket.names("checkpoints/") == before
     bucket.fault = lambda *_: None
     assert_restores(ROOT / "checkpoints", 2, runtime)
 
@@ -82,11 +76,11 @@ def test_a_damaged_checkpoint_is_set_aside_whole(bucket, runtime):
     folder = ROOT / "checkpoints"
     save(folder, [1, 2], runtime)
     max(folder.glob("2/state/ocdbt.process_0/d/*"), key=lambda file: file.stat().length).unlink()
-    damaged = stored(bucket, "checkpoints/2/")
+    damaged = bucket.names("checkpoints/2/")
     assert_restores(folder, 1, runtime)
     save(folder, [2, 3], runtime)
     (kept,) = (path.name for path in entries_of(folder) if path.name.startswith("damaged-2"))
-    assert stored(bucket, f"checkpoints/{kept}/") == damaged
+    assert bucket.names(f"checkpoints/{kept}/") == damaged
     assert saved_steps(folder) == [3, 2]
 
 

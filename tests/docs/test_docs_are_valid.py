@@ -1,6 +1,5 @@
 """The real parsers accept every command in the manual, and every link leads somewhere."""
 
-import contextlib
 import functools
 import importlib.metadata
 import json
@@ -10,9 +9,10 @@ import runpy
 
 import doc_examples as docs
 import public_api
+import gke
 import pytest
 from doc_examples import PAGES, ROOT
-from launch_kit import Cloud
+from launch_kit import Kit
 
 from crisp_configs import config_names, load_config, split_overrides
 from crisp_configs.presets import PRESET
@@ -30,8 +30,7 @@ commands, config_keys = map(functools.cache, (public_api.commands, public_api.co
 
 @pytest.fixture(scope="module")
 def cloud(tmp_path_factory):
-    with contextlib.closing(Cloud(tmp_path_factory.mktemp("cloud"))) as cloud:
-        yield cloud
+    return Kit(tmp_path_factory.mktemp("cloud"))
 
 
 def check(words, cloud):
@@ -47,6 +46,8 @@ def check(words, cloud):
         assert status == 0, output
         if "--" in rest:
             check_program("crisp", rest[rest.index("--") + 1 :])
+    elif name == "launch/gke.py":
+        check_program("crisp", gke.make_parser().parse_args(rest).arguments)
     elif name.startswith(".ci/"):
         assert os.access(ROOT / name, os.X_OK) and not rest
     elif words[:2] == ["pip", "install"]:
@@ -61,6 +62,8 @@ def check_program(name, argv):
     main, program = PROGRAMS[name]
     _, args = docs.parse_only(lambda: main(argv))
     overrides = split_overrides(argv)[0]
+    if argv[0] == "check":
+        return check_program(name, [*args.words, *overrides])
     if getattr(args, "config", None):
         config = load_config(args.config, overrides, program=program)
         if program == "train":
@@ -68,6 +71,7 @@ def check_program(name, argv):
     else:
         assert not overrides
     assert set(getattr(args, "names", ())) <= set(evaluations())
+    return None
 
 
 def check_install(words):
@@ -105,6 +109,8 @@ def check_mention(words, cloud):
     elif words[0] == "launch/tpu.sh":
         usage = cloud.launch("--help")[1]
         assert all(word in usage for word in words[1:2] if word != "--help")
+    elif words[0] == "launch/gke.py":
+        assert set(words[1:]) <= set(gke.make_parser()._option_string_actions)
     elif not words[0].startswith("--"):
         check(words, cloud)
 

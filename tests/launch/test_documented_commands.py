@@ -33,8 +33,10 @@ def typed(page):
 def check_crisp(words, on_pod):
     overrides, rest = split_overrides(words)
     args = make_parser().parse_args(rest)
+    if words[0] == "check":
+        return check_crisp([*args.words, *overrides], on_pod=True)
     if words[0] == "report":
-        return
+        return None
     config = load_config(args.config, overrides)
     shared = Settings(config).shared
     config.eval.names = tuple(getattr(args, "names", ()))
@@ -44,6 +46,7 @@ def check_crisp(words, on_pod):
     if on_pod:
         assert args.workdir.startswith("gs://") and config.data.path.startswith("gs://")
         target_runtime(shared, Topology.named("v5e-64"), False)
+    return None
 
 
 @pytest.mark.parametrize("page", ["pods.md", "reproducing.md"])

@@ -56,7 +56,6 @@ class Bucket(ThreadingHTTPServer):
     def reset(self):
         self.emulator.wipe(keep_buckets=True)
         self.fault, self.has_placeholders = lambda *_: None, False
-        self.written = set()
         self.faults, self.sent = collections.Counter(), collections.Counter()
 
     def fail_at_random(self, share):
@@ -77,6 +76,12 @@ class Bucket(ThreadingHTTPServer):
             reply = link.getresponse()
             return reply.status, dict(reply.getheaders()), reply.read()
 
+    def names(self, prefix):
+        """Of the stored objects, with their hashes."""
+        with self.turn:
+            found = json.loads(self.ask("GET", f"/storage/v1/b/{NAME}/o?prefix={prefix}")[2])
+        return {item["name"].removeprefix(prefix): item["md5Hash"] for item in found["items"]}
+
     def generation(self, name):
         status, _, body = self.ask("GET", f"/storage/v1/b/{NAME}/o/{quote(name, safe='')}")
         return json.loads(body)["generation"] if status == 200 else "0"
@@ -87,6 +92,8 @@ class Bucket(ThreadingHTTPServer):
         if not name and query.get("uploadType") == "multipart":
             name = json.loads(re.search(rb"\{.*\}", body)[0]).get("name")
         name = query.get("name", name)
+        # gcloud quotes a boundary with apostrophes, which the emulator takes for a part of it.
+        headers = {key: value.replace("'", '"') for key, value in headers.items()}
         now = name and self.generation(name)
         if query.get("ifGenerationMatch", now) != now:
             return _error(412)
@@ -95,8 +102,6 @@ class Bucket(ThreadingHTTPServer):
         status, headers, body = self.ask(method, path, body, headers)
         if status >= 400 and not body:
             return _error(status)
-        if method == "POST" and query.get("uploadType") != "resumable":
-            self.written.add(name)
         if query.get("alt") == "media":
             headers["x-goog-generation"] = now
             self.sent[name] += len(body)

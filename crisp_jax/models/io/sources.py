@@ -10,6 +10,7 @@ from pathlib import Path
 import huggingface_hub
 from etils import epath
 from filelock import FileLock
+from huggingface_hub import constants
 
 from crisp_jax.workdir.files import is_remote
 from data_gen.common.errors import InputError
@@ -68,7 +69,7 @@ def _download(name: str, endings: tuple[str, ...]) -> Path:
             huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
         )
     except Exception as error:
-        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+        if not constants.HF_HUB_OFFLINE:
             check_outage(error, f"The hub, which is asked for the model {name},")
         if not isinstance(error, OSError | ValueError):
             raise

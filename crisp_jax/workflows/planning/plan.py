@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from ml_collections import ConfigDict
 
 from crisp_jax.config.shared import Shared
@@ -106,7 +106,7 @@ def target_runtime(shared: Shared, target: Topology, compiler: bool) -> Runtime:
         return make_runtime(shared, list(described.devices))
     sizes = shared.mesh.data, shared.mesh.fsdp, shared.mesh.tensor
     data, *others = mesh_shape(sizes, target.devices // target.slices)
-    mesh: Any = AbstractMesh((data * target.slices, *others), AXES)
+    mesh: Any = AbstractMesh((data * target.slices, *others), AXES, (AxisType.Auto,) * 3)
     return Runtime.create(
         mesh, platform="tpu", memory=target.chip.memory, **runtime_options(shared)
     )

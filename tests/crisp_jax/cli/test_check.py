@@ -50,7 +50,7 @@ def test_a_sound_job_passes_with_its_pods_mesh_and_trains_nothing(check, tmp_pat
         ("run", "data.path=absent.csv", "no data at 'absent.csv'"),
         ("run", "policy.model=tests/absent", "neither a folder"),
         ("run", "mesh.fsdp=12", "the 16 device(s)"),
-        ("grpo", "seed=1", "has no reward model"),
+        ("grpo", "seed=1", "there is no NGS"),
     ],
 )
 def test_a_mistake_is_found(check, command, flag, message):

@@ -31,7 +31,7 @@ def perturbed(model):
 def test_a_saved_policy_gives_the_same_outputs_in_transformers(
     models, runtime, tmp_path, monkeypatch, tuning
 ):
-    monkeypatch.setattr(weights, "_FILE_BYTES", 30_000)
+    monkeypatch.setattr(weights, "FILE_BYTES", 30_000)
     source = ModelFolder(models("qwen2"))
     model = perturbed(source.load(runtime, tuning=tuning))
     source.save(model, tmp_path / "out", {})
