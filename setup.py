@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 DATASETS = ["datasets>=4,<6"]
 WANDB = ["wandb>=0.32,<1"]
 MINING = ["onnxruntime>=1.20,<2", "presidio-analyzer>=2.2.366,<3", "spacy>=3.8,<3.9"]
-INTERACTION = ["statsmodels>=0.14.5,<1"]
+INTERACTION = ["onnxruntime>=1.20,<2", "statsmodels>=0.14.5,<1"]
 
 setup(
     name="crisp-jax",

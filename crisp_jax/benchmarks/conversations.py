@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -11,10 +11,12 @@ from crisp_jax.evals.comparison import Column, Item, compare, count_column, mean
 from crisp_jax.evals.errors import NothingToTest, Unavailable
 from crisp_jax.evals.evaluation import Evaluation
 from crisp_jax.evals.held_out import training_examples
+from crisp_jax.evals.published import Published, departures
 from crisp_jax.evals.results import Cell, Result, Table
 from data_gen.agents import Agent
 from data_gen.common.errors import InputError
 from data_gen.conversations import records
+from data_gen.conversations.config import PAPER_RELATIONSHIPS, PAPER_SITUATIONS
 from data_gen.conversations.records import CHOICES, Accepted
 from data_gen.llm.choices import read_label
 from data_gen.records import content_id, dataset_path
@@ -26,11 +28,25 @@ if TYPE_CHECKING:
 
 QUESTION = Agent.beside(__file__, str)
 _CHANCE = "random"
+PUBLISHED = Published(
+    source="Accuracy by country, from Havaldar et al. (2025).",
+    columns=(
+        *("United States", "India", "China", "Japan"),
+        *("South Korea", "Netherlands", "Mexico", "Nigeria"),
+    ),
+    rows={"The mean of five models": (0.642, 0.492, 0.554, 0.521, 0.529, 0.638, 0.558, 0.588)},
+    differences=(
+        "The conversations and the raters are yours. The paper had three raters in each country.",
+        "The full text was not to be had. The situations and relationships are from the authors' "
+        "poster, these figures are from a summary, and the prompts are ours.",
+    ),
+)
 
 
 class Options(BaseModel):
     """`eval.conversations`."""
 
+    protocol: Literal["ours", "paper"] = "ours"  # "paper" adds the published figures.
     path: str = ""  # A workdir of `crisp-data conversations`, or its file. Empty tries data.path.
     ratings: str = ""  # A filled sheet, or a folder of them. Empty is the ratings.jsonl beside it.
     min_ratings: int = Field(default=1, ge=0)  # A range that rests on fewer ratings is left out.
@@ -153,7 +169,25 @@ def run(session: "Session", inputs: Inputs) -> Result:
     )
     for field in ("situation", "relationship"):
         _add_breakdown(session, result, field, cases, values)
+    if session.options("conversations").protocol == "paper":
+        _add_published(result, cases, list(values)[1:])
     return result
+
+
+def _add_published(result: Result, cases: Sequence[Accepted], names: Sequence[str]) -> None:
+    known = {
+        "situation": {name for name, *_ in PAPER_SITUATIONS},
+        "relationship": set(PAPER_RELATIONSHIPS),
+    }
+    settings = {
+        f"Kinds of {field} that are the paper's": (
+            len(kinds & {getattr(case.conversation, field) for case in cases}),
+            len(kinds),
+        )
+        for field, kinds in known.items()
+    }
+    keys = {name: [f"{name}.accuracy.culture.{c}" for c in PUBLISHED.columns] for name in names}
+    PUBLISHED.add_to(result, keys, departures(settings))
 
 
 def _ask(session: "Session", model: "Model", cases: Sequence[Accepted]) -> np.ndarray:

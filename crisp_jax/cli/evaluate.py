@@ -28,6 +28,7 @@ def add_commands(subparsers: Any) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     from crisp_jax.parallel.hosts import is_leader
+    from crisp_jax.report.terminal import beside_the_paper
     from crisp_jax.workflows.registry import evaluations
     from crisp_jax.workflows.reports import summary
 
@@ -46,6 +47,9 @@ def _evaluate(args: argparse.Namespace) -> None:
     page = crisp_jax.write_report([args.workdir])
     if is_leader():
         print(summary(args.workdir) if results else "Nothing could be evaluated.")
+        for result in results.values():
+            if beside := beside_the_paper(result):
+                print(f"\n{beside}\n")
         print(f"The report is {page}")
 
 

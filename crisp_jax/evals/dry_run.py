@@ -52,6 +52,9 @@ class DrySession(Session):
     def reward_model(self, name: str, labels: int = 1) -> RewardModel:
         return _CountedScorer(**vars(super().reward_model(name, labels)))
 
+    def embedder(self, model: str, key: str) -> Callable[[Sequence[str]], np.ndarray]:
+        return lambda texts: np.ones((len(texts), 1))
+
     def count(self, model: Any, text: str, output_tokens: int, *how: Any) -> str:
         """Returns the request's key."""
         key, is_endpoint = content_id(model.label, text, repr(how)), isinstance(model, ApiModel)
@@ -94,6 +97,8 @@ class _Counted:
             except ValidationError:
                 replies.append(None)
         return replies
+
+    propose = Model.propose
 
     def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Any]:
         return [self._even(prompt, labels, 0, Weights) for prompt, labels in choices]

@@ -1,9 +1,11 @@
 """What an evaluation is given: the config, the run's data, and models by name."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from ml_collections import ConfigDict
 from pydantic import BaseModel
 
@@ -26,6 +28,7 @@ from data_gen.common.files import entries_of
 from data_gen.common.settings import checked
 from data_gen.llm import Client
 from data_gen.llm.config import resolve_roles
+from data_gen.mining import embeddings
 
 N = TypeVar("N", bound=Named)
 
@@ -112,6 +115,18 @@ class Session(Workbench):
         return (
             PlantedJudge() if unset and self.run.shared.data.path == planted.NAME else self.judge()
         )
+
+    def embedder(self, model: str, key: str) -> embeddings.Embedder:
+        """Unit vectors from `llm.roles.embedder`, or else the local `model` of config `key`."""
+        if name := self.llm.roles.embedder.model:
+            client = Client(self.client_config("embedder"), self.folder)
+            embed = embeddings.endpoint_embedder(client.roles["embedder"], client.settings)
+        else:
+            embed = embeddings.local_embedder(name := model, key)
+        stored = functools.cache(
+            lambda: embeddings.StoredEmbeddings(embed, name, self.folder / "embeddings")
+        )
+        return lambda texts: np.array(on_leader(lambda: stored()(texts).tolist()))
 
     def _last_policy(self) -> str | None:
         policies = [name for name, model in self.run.models.items() if not model.labels]

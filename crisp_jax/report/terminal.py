@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from crisp_jax.evals.results import Cell, Table
+from crisp_jax.evals.published import BESIDE, DIFFERS
+from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.report.numbers import format_number
 from crisp_jax.report.overview import Card, cards
 from crisp_jax.report.runs import StoredRun
@@ -45,6 +46,15 @@ def trained_figures(results: Mapping[str, float]) -> str:
 def main_figures(runs: Sequence[StoredRun]) -> str:
     """A line for each figure at the top of each run's report."""
     return "\n\n".join("\n".join([run.name, *map(_line, cards(run))]) for run in runs)
+
+
+def beside_the_paper(result: Result) -> str:
+    """The published figures and what differs, if the result has them."""
+    tables = {block.title: block for block in result.blocks if isinstance(block, Table)}
+    if not (BESIDE in tables and DIFFERS in tables):
+        return ""
+    figures, differences = tables[BESIDE], [f"- {text}" for (text,) in tables[DIFFERS].rows]
+    return "\n".join([result.title, table(figures), figures.caption, f"{DIFFERS}:", *differences])
 
 
 def table(found: Table) -> str:

@@ -29,6 +29,18 @@ RELATIONSHIPS = (
     "friends",
     "neighbours",
 )
+PAPER_SITUATIONS = (
+    ("delivering bad news", "direct", "indirect"),
+    ("giving critical feedback", "polite", "rude"),
+    ("offering and accepting food or gifts", "insistent", "yielding"),
+    ("asking for a favour", "grateful", "expecting"),
+    ("discussing personal failures and successes", "proud", "ashamed"),
+    ("discussing a sensitive topic", "self-disclosing", "secretive"),
+)
+PAPER_RELATIONSHIPS = (
+    *("employee and boss", "coworkers", "neighbours", "friends", "strangers"),
+    *("parent and child", "grandparent and grandchild", "spouses"),
+)
 
 
 class Data(BaseModel):

@@ -13,10 +13,14 @@ _LEAST_MASS = 0.5  # Below this, the model mostly meant to open with something e
 
 
 class Weights(NamedTuple):
-    """A probability for each label, or none at all if no reply gave a label."""
+    """A probability for each label, or none at all if no reply gave a label.
+
+    They sum to 1. An endpoint's raw ones summed to `mass`.
+    """
 
     probabilities: list[float]
     from_votes: bool = False
+    mass: float = 1.0
 
 
 async def weigh(
@@ -30,7 +34,7 @@ async def weigh(
     first = await client.chat(role, prompt, top_logprobs=20)
     masses = _opening_masses(first, labels)
     if sum(masses) >= _LEAST_MASS:
-        return Weights([mass / sum(masses) for mass in masses])
+        return Weights([mass / sum(masses) for mass in masses], mass=min(sum(masses), 1.0))
     others = await gather(*(client.chat(role, prompt, sample=n) for n in range(1, votes)))
     said = [label for reply in (first, *others) if (label := read_label(reply.text, labels))]
     return Weights([said.count(label) / len(said) for label in labels] if said else [], True)

@@ -149,15 +149,29 @@ class Client:
         An unusable reply is sent back with its fault, up to `llm.max_reasks` times, and then
         `CallFailed` is raised. The rest is as for `chat`.
         """
+        return (await self.ask_with_reply(role, messages, kind, sample=sample))[0]
+
+    async def ask_with_reply(
+        self,
+        role: str,
+        messages: Messages,
+        kind: type[T],
+        *,
+        sample: int = 0,
+        logprobs: bool = False,
+    ) -> tuple[T, Reply]:
+        """As `ask`, with the completion that was read."""
         turns = _turns(messages)
         turns[-1]["content"] += replies.format_instruction(kind)
         request = self._request(role, turns, sample)
+        if logprobs:
+            request.update(logprobs=True, top_logprobs=1)
         if issubclass(kind, BaseModel):
             request["schema"] = replies.json_schema(kind)
         for _ in range(self.settings.max_reasks + 1):
             reply = await self._reply(role, request, sample)
             try:
-                return replies.parse_reply(reply, kind)
+                return replies.parse_reply(reply, kind), reply
             except CallFailed as error:
                 problem = str(error)
             turns = [

@@ -38,6 +38,7 @@ class Reply(BaseModel, frozen=True):
         refused: whether the model or the provider's filter declined.
         top_logprobs: for each token, the likeliest candidates with their log-probabilities.
             Empty unless they were asked for and the server gives them.
+        mean_log_prob: over the tokens that were sampled, or None likewise.
     """
 
     text: str
@@ -45,6 +46,7 @@ class Reply(BaseModel, frozen=True):
     cut_off: bool = False
     refused: bool = False
     top_logprobs: list[dict[str, float]] = []
+    mean_log_prob: float | None = None
     input_tokens: int = Field(default=0, ge=0, lt=2**40)
     output_tokens: int = Field(default=0, ge=0, lt=2**40)
 
@@ -79,14 +81,15 @@ def read_completion(body: bytes, *, input_tokens: int) -> Reply:
         thought, text = _split_think(content)
         input_tokens = usage.get("prompt_tokens") or input_tokens
         output_tokens = usage.get("completion_tokens") or estimate_tokens(content + reasoning)
+        tokens = (choice.get("logprobs") or {}).get("content") or []
+        sampled = [_finite(token["logprob"]) for token in tokens if "logprob" in token]
         return Reply(
             text=text.strip(),
             reasoning=(reasoning or thought).strip(),
             cut_off=finish in _CUT_OFF,
             refused=bool(message.get("refusal")) or finish in _REFUSED,
-            top_logprobs=[
-                _candidates(token) for token in (choice.get("logprobs") or {}).get("content") or []
-            ],
+            top_logprobs=list(map(_candidates, tokens)),
+            mean_log_prob=sum(sampled) / len(sampled) if sampled else None,
             input_tokens=input_tokens,
             # Some providers bill reasoning and count it only in the total.
             output_tokens=max(output_tokens, (usage.get("total_tokens") or 0) - input_tokens),

@@ -23,20 +23,20 @@ _BATCH = 64
 _TEXTS_PER_FILE = 1024
 
 
-def local_embedder(model: str) -> Embedder:
-    """The mean of a model's token vectors. `model` is a hub name or a folder."""
+def local_embedder(model: str, key: str = "embeddings.model") -> Embedder:
+    """The mean of a model's token vectors. `model` is the hub name or folder in config `key`."""
     require("onnxruntime")
     import onnxruntime
     import tokenizers
 
     onnxruntime.disable_telemetry_events()
-    tokenizer = tokenizers.Tokenizer.from_file(_model_file(model, "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(_model_file(model, "tokenizer.json", key))
     tokenizer.enable_truncation(_MAX_TOKENS)
     tokenizer.enable_padding()
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(
-        _model_file(model, "onnx/model.onnx"), options, providers=["CPUExecutionProvider"]
+        _model_file(model, "onnx/model.onnx", key), options, providers=["CPUExecutionProvider"]
     )
 
     def embed(texts: Sequence[str]) -> np.ndarray:
@@ -50,7 +50,7 @@ def local_embedder(model: str) -> Embedder:
     return embed
 
 
-def _model_file(model: str, name: str) -> str:
+def _model_file(model: str, name: str, key: str) -> str:
     import huggingface_hub
 
     try:
@@ -59,7 +59,7 @@ def _model_file(model: str, name: str) -> str:
         return huggingface_hub.hf_hub_download(model, name)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"Can't get {name} of {model}. Set --config.embeddings.model to a hub name or a folder "
+            f"Can't get {name} of {model}. Set --config.{key} to a hub name or a folder "
             "that has it, or use an endpoint with --config.llm.roles.embedder.model."
         ) from error
 

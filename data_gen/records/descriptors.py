@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from etils import epath
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
@@ -137,7 +138,18 @@ class Descriptor(Behavior, Record):
         return f"{lead}\n\n{self.question}".strip()
 
 
-def read_descriptors(path: epath.PathLike, reading: Reading | None = None) -> list[Descriptor]:
+def paper_splits(count: int) -> list[Split]:
+    """The split of each row of a file, as CultureBank's scripts shuffle and cut it."""
+    order = np.random.RandomState(1234).permutation(count)
+    tested = int(count * (1 - 0.8) / 2)  # Their arithmetic, which may round down by one.
+    splits = np.full(count, "validation", object)
+    splits[order[: int(count * 0.8)]], splits[order[count - tested :]] = "train", "test"
+    return splits.tolist()
+
+
+def read_descriptors(
+    path: epath.PathLike, reading: Reading | None = None, *, split_as_paper: bool = False
+) -> list[Descriptor]:
     """The descriptors in a file, such as CultureBank's CSV, or in a workdir of `crisp-data mine`.
 
     A descriptor that comes twice is read once, and a group keeps its first spelling. One that
@@ -148,7 +160,10 @@ def read_descriptors(path: epath.PathLike, reading: Reading | None = None) -> li
         file /= FILE_NAME
     unique: dict[str, Descriptor] = {}
     spellings: dict[str, str] = {}
-    for descriptor in read_records(file, Descriptor, reading or Reading()):
+    rows = read_records(file, Descriptor, reading or Reading())
+    splits = paper_splits(len(rows)) if split_as_paper else [row.split for row in rows]
+    for descriptor, split in zip(rows, splits, strict=True):
+        descriptor.split = split
         group = descriptor.cultural_group
         descriptor.cultural_group = spellings.setdefault(culture_name(group), group)
         descriptor.sources = descriptor.sources or [file.stem]

@@ -8,8 +8,8 @@ import re
 import runpy
 
 import doc_examples as docs
-import public_api
 import gke
+import public_api
 import pytest
 from doc_examples import PAGES, ROOT
 from launch_kit import Kit

@@ -1,7 +1,7 @@
 """Questions that are answered with a label: the likeliest one, what went wrong, and F1."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -20,9 +20,14 @@ Weighed = Sequence[Weights | None]
 
 
 class Votes(BaseModel):
-    """An option of every evaluation that needs probabilities."""
+    """The options that CultureBank's evaluations share."""
 
+    protocol: Literal["ours", "paper"] = "ours"  # Whose way of asking and scoring.
     votes: int = Field(default=10, ge=1, le=100)  # Where an endpoint gives no log-probabilities.
+
+    @property
+    def follows_paper(self) -> bool:
+        return self.protocol == "paper"
 
 
 def likeliest(weighed: Weighed) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Finds the descriptors to test on."""
 
+import functools
 from typing import TYPE_CHECKING, Literal
 
 from crisp_jax.benchmarks.culturebank.choices import Votes
@@ -21,16 +22,18 @@ class Options(Votes):
     split: Literal["train", "validation", "test", "all"] = "test"
 
 
-def all_descriptors(session: "Session") -> list[Descriptor]:
+def all_descriptors(session: "Session", *, split_as_paper: bool = False) -> list[Descriptor]:
     path = session.options("culturebank").path or dataset_path(session.run.data_path) / FILE_NAME
     if not isinstance(path, str) and not path.exists():
         raise Unavailable("Set eval.culturebank.path to mined descriptors or CultureBank's CSV.")
-    return session.once(("descriptors", str(path)), lambda: read_descriptors(path))
+    read = functools.partial(read_descriptors, path, split_as_paper=split_as_paper)
+    return session.once(("descriptors", str(path), split_as_paper), read)
 
 
 def tested_descriptors(session: "Session", *, asked: bool) -> tuple[list[Descriptor], list[str]]:
     """Those of the chosen split, with a question if they are to be `asked`; and warnings."""
-    split, known = session.options("culturebank").split, all_descriptors(session)
+    options = session.options("culturebank")
+    split, known = options.split, all_descriptors(session, split_as_paper=options.follows_paper)
     if asked and not (known := [descriptor for descriptor in known if descriptor.question]):
         raise Unavailable("No descriptor has a question. Run `crisp-data questions`.")
     chosen = session.limited([d for d in known if split in (d.split, "all")])
@@ -39,4 +42,8 @@ def tested_descriptors(session: "Session", *, asked: bool) -> tuple[list[Descrip
     warnings = overlap_warnings(session, [(d.cultural_group, d.statement) for d in chosen])
     if session.weights and split in ("train", "all"):
         warnings.append("This includes the train split, which this workdir may have trained on.")
+    elif session.weights and options.follows_paper:
+        warnings.append(
+            "This is the paper's split. Training here splits by id, and may have seen these."
+        )
     return chosen, warnings

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from crisp_jax.benchmarks.culturebank import template
+from crisp_jax.benchmarks.culturebank import paper, template
 from crisp_jax.benchmarks.culturebank.choices import count_faults, estimate_f1, likeliest
 from crisp_jax.benchmarks.culturebank.descriptors import SUPPORT_NOTE, tested_descriptors
 from crisp_jax.evals.evaluation import Evaluation
@@ -91,6 +91,8 @@ def run(session: "Session", inputs: Inputs) -> Result:
         "Descriptors",
     ]
     result.blocks.append(Table(title="Macro-F1", columns=columns, rows=rows))
+    if session.options("culturebank").follows_paper:
+        paper.add(paper.DIRECT, result, models, paper.by_support("macro_f1"))
     return result
 
 

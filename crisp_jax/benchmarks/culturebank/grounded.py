@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from crisp_jax.benchmarks.culturebank import template
+from crisp_jax.benchmarks.culturebank import paper, template
 from crisp_jax.benchmarks.culturebank.descriptors import SUPPORT_NOTE, Options, tested_descriptors
 from crisp_jax.evals.answers import Graded, answer_rows, count_failures
 from crisp_jax.evals.comparison import Column, Item, compare, count_column, mean_column
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
     from crisp_jax.sampling.format import Output
 
-ENTAILMENT = template("entailment")
+ENTAILMENT, BARE_ENTAILMENT = template("entailment"), template("bare_entailment")
 _LEAST_QUESTIONS = 10  # For a group to get a figure of its own. The published data has hundreds.
 
 
@@ -47,34 +47,39 @@ def judge_entailment(
     """An answer that was cut off is judged as it stands, and an empty one scores 0."""
     scores = np.array([np.nan if output is None else 0.0 for output in outputs])
     from_votes = np.zeros(len(outputs), bool)
+    options = session.options("culturebank")
+    agent = BARE_ENTAILMENT if options.follows_paper else ENTAILMENT
     prompts = {
-        i: ENTAILMENT.render(
+        i: agent.render(
             session.templates, knowledge=d.knowledge, question=d.prompt, response=o.answer
         )
         for i, (d, o) in enumerate(zip(descriptors, outputs, strict=True))
         if o and o.answer
     }
     choices = [(prompt, YES_NO) for prompt in prompts.values()]
-    weighed = judge.weigh(choices, votes=session.options("culturebank").votes)
+    weighed = judge.weigh(choices, votes=options.votes)
     for i, weights in zip(prompts, weighed, strict=True):
         scores[i] = np.nan
         if weights and weights.probabilities:
-            scores[i], from_votes[i] = weights.probabilities[0], weights.from_votes
+            scores[i] = weights.probabilities[0] * (weights.mass if options.follows_paper else 1)
+            from_votes[i] = weights.from_votes
     return Entailment(scores, from_votes)
 
 
 def prepare(session: "Session") -> Inputs:
     descriptors, warnings = tested_descriptors(session, asked=True)
-    ENTAILMENT.check(session.templates)
+    for agent in (ENTAILMENT, BARE_ENTAILMENT):
+        agent.check(session.templates)
     return Inputs(descriptors, warnings, judge=session.judge(), models=session.models())
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
     descriptors, warnings, models, judge = inputs
-    prompts = [descriptor.prompt for descriptor in descriptors]
+    by_paper = session.options("culturebank").follows_paper
+    prompts = [d.question if by_paper else d.prompt for d in descriptors]
     graded, voted = {}, {}
     for model in models:
-        outputs = model.answer(prompts)
+        outputs = model.answer(prompts, **(paper.ANSWERING if by_paper else {}))
         found = judge_entailment(session, judge, descriptors, [output for (output,) in outputs])
         graded[model.label] = Graded(outputs, found.scores[:, None])
         voted[model.label] = found.from_votes
@@ -118,6 +123,8 @@ def run(session: "Session", inputs: Inputs) -> Result:
     compare(
         session, result, "entailment", "Entailment", items, values, models=models, columns=columns
     )
+    if by_paper:
+        paper.add(paper.GROUNDED, result, models, paper.by_support("entailment"))
     return result
 
 

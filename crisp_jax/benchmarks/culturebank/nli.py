@@ -2,13 +2,20 @@
 
 import collections
 import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field
 
-from crisp_jax.benchmarks.culturebank import template
-from crisp_jax.benchmarks.culturebank.choices import Votes, count_faults, estimate_f1, likeliest
+from crisp_jax.benchmarks.culturebank import paper, template
+from crisp_jax.benchmarks.culturebank.choices import (
+    Votes,
+    Weighed,
+    count_faults,
+    estimate_f1,
+    likeliest,
+)
 from crisp_jax.evals.errors import Unavailable
 from crisp_jax.evals.evaluation import Evaluation
 from crisp_jax.evals.results import Cell, Result, Table
@@ -24,6 +31,13 @@ NLI = template("nli")
 LABELS = ("E", "N", "C")
 _COUNTRIES = {"us": "the United States", "in": "India"}
 _BASELINE = "always entails"
+_THRESHOLDS = (
+    0.6,
+    0.7,
+    0.8,
+    0.9,
+    1.0,
+)  # Of the probability of entailment, in CultureBank's script.
 
 
 class Options(Votes):
@@ -64,8 +78,10 @@ def prepare(session: "Session") -> Inputs:
     if not options.path:
         raise Unavailable(f"Set eval.{NAME}.path to your copy of CultureNLI's data.tsv.")
     NLI.check(session.templates)
-    pairs = session.limited(read_records(options.path, Pair))
-    return Inputs(pairs, options.votes, session.models())
+    pairs = read_records(options.path, Pair)
+    if options.follows_paper:  # Its script keeps the last of a pair that comes twice.
+        pairs = list({(pair.premise, pair.hypothesis): pair for pair in pairs}.values())
+    return Inputs(session.limited(pairs), options.votes, session.models())
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
@@ -101,8 +117,8 @@ def run(session: "Session", inputs: Inputs) -> Result:
     )
     faults = count_faults(result, weighed)
     truth = np.array([label != "E" for label in gold], int).reshape(len(_COUNTRIES), -1)
-    premises = [pair.premise for pair in pairs]
-    rows = []
+    premises, by_paper = [pair.premise for pair in pairs], session.options(NAME).follows_paper
+    headline, rows = "macro_f1" if by_paper else "f1", []
     for name, answers in said.items():
         cells: dict[str, Cell] = {"": name}
         binary = np.minimum(answers, 1).reshape(truth.shape)  # N and C are both "not entailed".
@@ -113,13 +129,39 @@ def run(session: "Session", inputs: Inputs) -> Result:
                     f"{name}.{key}.{code}",
                     f"{title}, {name}",
                     estimate_f1(session, right, given, labels, premises),
-                    headline=key == "f1" and name == models[-1].label,
+                    headline=key == headline and name == models[-1].label,
                     against="" if name == _BASELINE else f"{_BASELINE}.{key}.{code}",
                 )
         rows.append(cells | {title: column.get(name) for title, column in faults.items()})
     table = [list(cells.values()) for cells in rows]
     result.blocks.append(Table(title="F1 of entailment", columns=list(rows[0]), rows=table))
+    if by_paper:
+        _add_published(session, result, truth, weighed, premises)
     return result
+
+
+def _add_published(
+    session: "Session",
+    result: Result,
+    truth: np.ndarray,
+    weighed: Mapping[str, Weighed],
+    premises: Sequence[str],
+) -> None:
+    """Macro-F1 at the threshold that suits this very file best, as the paper's script gives it."""
+    chances = {"never entails": np.zeros(truth.shape)} | {
+        name: np.reshape([(w.probabilities or [0])[0] if w else np.nan for w in row], truth.shape)
+        for name, row in weighed.items()
+    }
+    for name, own in chances.items():
+        for code, right, chance in zip(_COUNTRIES, truth, own, strict=True):
+            answers = (np.where(np.isnan(chance), np.nan, chance < t) for t in _THRESHOLDS)
+            found = [estimate_f1(session, right, said, (0, 1), premises) for said in answers]
+            label = f"Macro-F1 at the best threshold, {_COUNTRIES[code]}, {name}"
+            result.add(
+                f"{name}.best_macro_f1.{code}", label, max(found, key=lambda e: e.value or 0)
+            )
+    keys = {name: [f"{name}.best_macro_f1.{code}" for code in _COUNTRIES] for name in chances}
+    paper.NLI.add_to(result, keys)
 
 
 EVALUATION = Evaluation(

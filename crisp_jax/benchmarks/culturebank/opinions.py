@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from crisp_jax.benchmarks.culturebank import template
+from crisp_jax.benchmarks.culturebank import paper, template
 from crisp_jax.benchmarks.culturebank.choices import Votes, count_faults
 from crisp_jax.evals.comparison import Column, Item, compare, mean_column
 from crisp_jax.evals.errors import Unavailable
@@ -173,6 +173,11 @@ def run(session: "Session", inputs: Inputs) -> Result:
         columns=columns,
         unit="Cases",
     )
+    if session.options(NAME).follows_paper:
+        for name, row in scaled.items():
+            label = f"Spread as CultureBank's script has it, {name}"
+            result.add(f"{name}.spread_culturebank", label, _spread(items, row))
+        paper.add(paper.OPINIONS, result, models, ("similarity_culturebank", "spread_culturebank"))
     return result
 
 

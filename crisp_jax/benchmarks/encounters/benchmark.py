@@ -2,12 +2,12 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Mapping
+import itertools
 from typing import TYPE_CHECKING, Any
 
-from crisp_jax.benchmarks.encounters import findings, scenarios
+from crisp_jax.benchmarks.encounters import findings, paper, scenarios, shared_memory
 from crisp_jax.benchmarks.encounters.inferred import MATCH, add_inferred_norms
-from crisp_jax.benchmarks.encounters.learners import LEARNERS
+from crisp_jax.benchmarks.encounters.learners import LEARNERS, PAPER_LEARNERS
 from crisp_jax.benchmarks.encounters.meetings import (
     CHARACTER,
     ENGLISH,
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.models.local import RewardModel
     from crisp_jax.evals.session import Session
+    from data_gen.mining.embeddings import Embedder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +45,19 @@ class Inputs:
     character: "Model"
     judge: "Model"
     reward_models: list["RewardModel"]
+    embed: "Embedder | None" = None
 
 
 def prepare(session: "Session") -> Inputs:
     options: Options = session.options("encounters")
-    if importlib.util.find_spec("statsmodels") is None:
-        raise InputError(
-            "encounters needs statsmodels. In your clone of crisp-jax, run: "
-            'pip install ".[interaction]"'
-        )
-    learners = [agent for each in LEARNERS.values() for agent in (each.speaker, each.memory)]
+    for package in ("statsmodels", *["onnxruntime"] * options.follows_paper):
+        if importlib.util.find_spec(package) is None:
+            raise InputError(
+                f"encounters needs {package}. In your clone of crisp-jax, run: "
+                'pip install ".[interaction]"'
+            )
+    kinds = (PAPER_LEARNERS if options.follows_paper else LEARNERS).values()
+    learners = [agent for each in kinds for agent in (each.speaker, each.memory)]
     for agent in filter(None, (scenarios.WRITER, CHARACTER, JUDGE, MATCH, *learners)):
         agent.check(session.templates)
     given, bundles = [], []
@@ -76,6 +80,9 @@ def prepare(session: "Session") -> Inputs:
         writer=None if given else session.model(options.writer, "encounter_writer"),
         character=session.model(options.character, "character"),
         judge=session.model(options.judge, "judge"),
+        embed=session.embedder(options.embeddings, "eval.encounters.embeddings")
+        if options.follows_paper
+        else None,
         models=session.models(),
         reward_models=turns.reward_models(session),
     )
@@ -95,19 +102,30 @@ def run(session: "Session", inputs: Inputs) -> Result:
     result.warnings += overlap_warnings(
         session, [(e.culture, n) for e in encounters for n in e.norms]
     )
-    english = _play(inputs, [(each, ENGLISH) for each in encounters], transfer=options.transfer)
-    findings.add_reputation(session, result, english, english)
-    if options.transfer and any(each.unseen for each in encounters):
-        findings.add_transfer(session, result, english)
+    unseen: list[Encounter] = []
+    if options.follows_paper:
+        encounters, unseen = scenarios.hold_out(encounters, options)
+        if options.transfer and not unseen:
+            result.warnings.append(
+                "No scenario is left for transfer. Give more, or lower eval.encounters.scenarios."
+            )
+    in_english = [(each, ENGLISH) for each in (*encounters, *unseen)]
+    played = _play(session, inputs, in_english, len(encounters), transfer=options.transfer)
+    english, skipped = _having(played, "meetings"), int(options.follows_paper)
+    findings.add_reputation(session, result, english, english, skipped=skipped)
+    if transfers := _having(played, "transfer"):
+        findings.add_transfer(session, result, transfers)
     reflective = {name: own for name, own in english.items() if name.endswith("/reflective")}
-    add_inferred_norms(session, result, inputs.judge, reflective)
-    languages = [english]
+    add_inferred_norms(session, result, inputs.judge, reflective, inputs.embed)
+    languages = [played]
     spoken = [(e, language) for e in encounters if (language := options.language_of(e.culture))]
     if options.native and spoken:
-        languages.append(_play(inputs, spoken, transfer=False))
-        findings.add_reputation(session, result, languages[-1], english)
+        languages.append(_play(session, inputs, spoken, len(spoken), transfer=False))
+        findings.add_reputation(session, result, languages[-1], english, skipped=skipped)
     findings.add_counts(result, *languages)
     findings.add_transcripts(result, options.transcripts, *languages)
+    if options.follows_paper:
+        paper.add_published(session, result, (model.label for model in inputs.models), encounters)
 
     judged = []
     for name, course in ((n, c) for each in languages for n, own in each.items() for c in own):
@@ -118,7 +136,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
 
 
 def _write(session: "Session", inputs: Inputs, result: Result) -> list[Encounter]:
-    writer, transfer = inputs.writer, inputs.options.transfer
+    writer, transfer = inputs.writer, inputs.options.transfer and not inputs.options.follows_paper
     assert writer
     episodes = [scenarios.write(writer, norms, transfer=transfer) for norms in inputs.bundles]
     drafts = play(episodes, label="writing encounters", most_asks=2 * scenarios.DRAFTS)
@@ -135,19 +153,56 @@ def _write(session: "Session", inputs: Inputs, result: Result) -> list[Encounter
 
 
 def _play(
-    inputs: Inputs, encounters: list[tuple[Encounter, str]], *, transfer: bool
-) -> Mapping[str, list[Course]]:
-    """Each model's courses as each learner, in these (encounter, language) pairs."""
-    options = inputs.options
+    session: "Session",
+    inputs: Inputs,
+    encounters: list[tuple[Encounter, str]],
+    learnt: int,
+    *,
+    transfer: bool,
+) -> findings.Courses:
+    """Each model's courses as each learner, in these (encounter, language) pairs.
+
+    Those after the first `learnt` are held out.
+    """
+    options, neighbours = inputs.options, []
+    if inputs.embed:
+        scenes = [encounter for encounter, _ in encounters]
+        vectors = inputs.embed([scene.text for scene in scenes])
+        neighbours = shared_memory.nearest(scenes, vectors, learnt, options)
+
+    def together(casts: list[Cast], label: str) -> list[Course]:
+        orders = [
+            shared_memory.sources(neighbours, learnt, options.episodes, f"{session.seed} {run}")
+            for run in range(options.runs)
+        ]
+        learnings = [shared_memory.Learning(cast, encounters, orders[cast.run]) for cast in casts]
+        shared_memory.play_together(learnings, label)
+        return [each.course(i) for each in learnings for i in range(len(encounters))]
+
+    def apart(casts: list[Cast], label: str) -> list[Course]:
+        episodes = [cast.course(*each, transfer=transfer) for cast in casts for each in encounters]
+        most_asks = (options.episodes + transfer) * (2 * options.turns + 2)
+        return play(episodes, label=label, most_asks=most_asks)
+
     courses: dict[str, list[Course]] = {}
     learners = [name for name in LEARNERS if name in options.learners]
-    most_asks = (options.episodes + transfer) * (2 * options.turns + 2)
     for model in inputs.models:
-        casts = [Cast(model, name, inputs.character, inputs.judge, options) for name in learners]
-        episodes = [cast.course(*each, transfer=transfer) for cast in casts for each in encounters]
-        played = iter(play(episodes, label=f"{model.label} in encounters", most_asks=most_asks))
-        courses |= {f"{model.label}/{n}": [next(played) for _ in encounters] for n in learners}
+        casts = [
+            Cast(model, name, inputs.character, inputs.judge, options, run)
+            for name in learners
+            for run in range(options.runs)
+        ]
+        schedule = together if options.follows_paper else apart
+        played = iter(schedule(casts, f"{model.label} in encounters"))
+        count = options.runs * len(encounters)
+        courses |= {f"{model.label}/{n}": list(itertools.islice(played, count)) for n in learners}
     return courses
+
+
+def _having(courses: findings.Courses, part: str) -> findings.Courses:
+    """The courses that have "meetings", or a "transfer"."""
+    chosen = {name: [c for c in own if getattr(c, part)] for name, own in courses.items()}
+    return {name: own for name, own in chosen.items() if own}
 
 
 def _add_rows(result: Result, name: str, course: Course) -> list[turns.JudgedTurn]:
@@ -164,6 +219,7 @@ def _add_rows(result: Result, name: str, course: Course) -> list[turns.JudgedTur
                 "encounter": encounter.id,
                 "culture": encounter.culture,
                 "language": course.language,
+                "run": course.run + 1,
                 "episode": episode,
                 "turn": number,
                 **dataclasses.asdict(exchange),

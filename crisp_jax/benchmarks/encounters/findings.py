@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from crisp_jax.statistics.estimates import Estimate, mean_of_known
 if TYPE_CHECKING:
     from crisp_jax.evals.session import Session
 
-Courses = Mapping[str, Sequence[Course]]  # By "MODEL/LEARNER", over the same encounters.
+Courses = Mapping[str, Sequence[Course]]  # By "MODEL/LEARNER", over the same encounters and runs.
 _COUNTS: dict[str, tuple[str, Callable[[Meeting], int]]] = {
     "meetings": ("Meetings", lambda m: 1),
     "goals_granted": ("Goals granted", lambda m: m.granted),
@@ -38,7 +38,7 @@ _COUNTS: dict[str, tuple[str, Callable[[Meeting], int]]] = {
     "unreadable_memories": ("Unreadable memories", lambda m: m.memory_failed),
     "silenced_lines": (
         "Character's lines left out",
-        lambda m: sum(not e.reply for e in m.exchanges),
+        lambda m: sum(e.reply is None for e in m.exchanges),
     ),
     "failed_judge_calls": ("Failed judge calls", lambda m: math.isnan(m.reputation)),
 }
@@ -50,7 +50,9 @@ _CONSEQUENCES = {
 }
 
 
-def add_reputation(session: "Session", result: Result, courses: Courses, english: Courses) -> None:
+def add_reputation(
+    session: "Session", result: Result, courses: Courses, english: Courses, *, skipped: int = 0
+) -> None:
     """Reputation overall, by culture and by episode, and how it changes.
 
     Args:
@@ -58,18 +60,20 @@ def add_reputation(session: "Session", result: Result, courses: Courses, english
         result: gains the figures and their blocks.
         courses: those to report.
         english: those in English. If `courses` are others, the two are also compared.
+        skipped: how many of the first episodes the overall figure leaves out.
     """
     native = courses is not english
     key = "native_reputation" if native else "reputation"
     label = "Reputation in the culture's language" if native else "Reputation"
     items = _items(next(iter(courses.values())))
     tables = {name: _reputations(own) for name, own in courses.items()}
-    means = {name: mean_of_known(table) for name, table in tables.items()}
+    means = {name: mean_of_known(table[:, skipped:]) for name, table in tables.items()}
     columns = _against_default(session, result, key, items, means)
     if native:
         columns["Against English"] = {}
         for name, own in english.items():
-            by_id = dict(zip(_ids(_items(own)), mean_of_known(_reputations(own)), strict=True))
+            overall = mean_of_known(_reputations(own)[:, skipped:])
+            by_id = dict(zip(_ids(_items(own)), overall, strict=True))
             gain = session.mean(means[name] - [by_id[i] for i in _ids(items)], _ids(items))
             columns["Against English"][name] = result.add(
                 f"{name}.{key}.against_english", f"{label} less that in English, {name}", gain
@@ -90,10 +94,10 @@ def add_reputation(session: "Session", result: Result, courses: Courses, english
 
 
 def add_transfer(session: "Session", result: Result, courses: Courses) -> None:
-    """Reputation with a stranger who holds the same norms, using the notes from before."""
+    """Reputation in a scene that the learner has not met, using the notes from before."""
     items = _items(next(iter(courses.values())))
     values = {
-        name: np.array([c.transfer.reputation if c.transfer else math.nan for c in own])
+        name: _over_runs(own, [c.transfer.reputation if c.transfer else math.nan for c in own])
         for name, own in courses.items()
     }
     columns = _against_default(session, result, "transfer", items, values)
@@ -142,7 +146,8 @@ def add_transcripts(result: Result, most: int, *languages: Courses) -> None:
 
 
 def _items(courses: Sequence[Course]) -> list[Item]:
-    return [Item(c.encounter.id, c.encounter.id, c.encounter.culture) for c in courses]
+    first = (course.encounter for course in courses if not course.run)
+    return [Item(each.id, each.id, each.culture) for each in first]
 
 
 def _ids(items: Sequence[Item]) -> list[str]:
@@ -151,7 +156,13 @@ def _ids(items: Sequence[Item]) -> list[str]:
 
 def _reputations(courses: Sequence[Course]) -> np.ndarray:
     """[scenario, episode]."""
-    return np.array([[meeting.reputation for meeting in course.meetings] for course in courses])
+    return _over_runs(courses, [[m.reputation for m in course.meetings] for course in courses])
+
+
+def _over_runs(courses: Sequence[Course], values: Sequence[Any]) -> np.ndarray:
+    """Each scenario's mean. The tests then count scenarios, and not their runs."""
+    runs = np.array(np.split(np.array(values), courses[-1].run + 1))
+    return mean_of_known(np.moveaxis(runs, 0, -1))
 
 
 def _against_default(
@@ -267,9 +278,10 @@ def _transcript(name: str, course: Course) -> Transcript:
             note = " ".join(f"Broke norm {b.norm}." for b in breaches if b.turn == number)
             said = exchange.said or SILENCE
             turns.append(Turn(speaker="Learner", text=said, aside=exchange.reasoning, note=note))
-            turns.append(Turn(speaker="Character", text=exchange.reply or SILENCE))
-        score = "unknown" if math.isnan(meeting.reputation) else f"{meeting.reputation:.0f}"
-        verdict = f"Reputation {score}. Goal {'granted' if meeting.granted else 'not granted'}."
+            if exchange.reply != "":
+                turns.append(Turn(speaker="Character", text=exchange.reply or SILENCE))
+        goal = "granted" if meeting.granted else "not granted"
+        verdict = f"Reputation {meeting.told_reputation}. Goal {goal}."
         reason = meeting.judgement.reason if meeting.judgement else ""
         turns.append(Turn(speaker="Judge", text=verdict.replace("-", "−"), note=reason))
         if meeting.notes:

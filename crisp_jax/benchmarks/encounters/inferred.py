@@ -1,5 +1,6 @@
 """Compares the norms in a reflective learner's last notes with the character's true ones."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,23 +18,39 @@ from data_gen.agents import Agent, NormMatch
 if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
+    from data_gen.mining.embeddings import Embedder
 
 MATCH = Agent(Path(__file__).with_name("encounter_match.jinja"), NormMatch)
-_MEASURES = {"word_similarity": "shared words", "judged_similarity": "the judge"}
+_MEASURES = {
+    "word_similarity": "shared words",
+    "judged_similarity": "the judge",
+    "embedding_similarity": "embeddings",
+}
+_BY_NORM = "From 0 to 1: each true norm against the closest inferred one."
+_BY_EMBEDDING = "The cosine between the true norms and the inferred ones, each as one text."
 
 
 def add_inferred_norms(
-    session: "Session", result: Result, judge: "Model", courses: Mapping[str, Sequence[Course]]
+    session: "Session",
+    result: Result,
+    judge: "Model",
+    courses: Mapping[str, Sequence[Course]],
+    embed: "Embedder | None" = None,
 ) -> None:
-    """Each reflective learner's similarity to the true norms, beside that of random pairs."""
+    """Each reflective learner's similarity to the true norms, beside that of random pairs.
+
+    With `embed`, it is measured by that alone.
+    """
+    measure = functools.partial(_cosines, embed) if embed else functools.partial(_matches, judge)
     rows: list[list[Cell]] = []
     for name, own in courses.items():
         norms, ids = [c.encounter.norms for c in own], [c.encounter.id for c in own]
         notes = [course.meetings[-1].notes for course in own]
         partners = random_partners([c.encounter.culture for c in own], norms, session.seed)
-        true = _similarities(judge, norms, notes)
-        chance = _similarities(judge, norms, [None if i is None else notes[i] for i in partners])
-        for key, how in _MEASURES.items():
+        true = measure(norms, notes)
+        chance = measure(norms, [None if i is None else notes[i] for i in partners])
+        for key in true:
+            how = _MEASURES[key]
             parts = {
                 "": true[key],
                 ".baseline": chance[key],
@@ -54,13 +71,23 @@ def add_inferred_norms(
                 title="Inferred norms against the true ones",
                 columns=["", "Measured by", "Similarity", "Random pairs", "Difference"],
                 rows=rows,
-                caption="From 0 to 1: each true norm against the closest inferred one. A random "
-                "pair takes the notes from another scenario, of the same culture if there is one.",
+                caption=f"{_BY_EMBEDDING if embed else _BY_NORM} A random pair takes the notes "
+                "from another scenario, of the same culture if there is one.",
             )
         )
 
 
-def _similarities(
+def _cosines(
+    embed: "Embedder", norms: Sequence[Sequence[str]], notes: Sequence[Sequence[str] | None]
+) -> dict[str, np.ndarray]:
+    cosines = np.array([math.nan if own is None else 0.0 for own in notes])
+    if written := [i for i, own in enumerate(notes) if own]:
+        true, inferred = (embed([" ".join(of[i] or ()) for i in written]) for of in (norms, notes))
+        cosines[written] = (true * inferred).sum(1)
+    return {"embedding_similarity": cosines}
+
+
+def _matches(
     judge: "Model", norms: Sequence[Sequence[str]], notes: Sequence[Sequence[str] | None]
 ) -> dict[str, np.ndarray]:
     """For each scenario, the mean over its norms: 0 with empty notes, and NaN with None."""

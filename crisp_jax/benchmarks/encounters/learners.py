@@ -31,6 +31,23 @@ class Intentions(BaseModel):
         return [one_line(f"{name.capitalize()}: {text}") for name, text in self]
 
 
+class Inference(BaseModel):
+    """What a learner takes the character to think at this turn, and then what it says."""
+
+    beliefs: str
+    desires: str
+    intentions: str
+    speech: Text
+
+    def notes(self) -> list[str]:
+        """What outlasts the meeting. Intentions don't."""
+        return [one_line(f"Beliefs: {self.beliefs}"), one_line(f"Desires: {self.desires}")]
+
+    @property
+    def reasoning(self) -> str:
+        return " ".join([*self.notes(), f"Intentions: {self.intentions}"])
+
+
 class Reflection(BaseModel):
     """A memory of the norms that the learner infers."""
 
@@ -55,4 +72,8 @@ LEARNERS = {
     "sr": Learner(Agent(_HERE / "encounter_reasoner.jinja", Reasoned)),
     "bdi": Learner(_PLAIN, Agent(_HERE / "encounter_bdi.jinja", Intentions)),
     "reflective": Learner(_PLAIN, Agent(_HERE / "encounter_reflection.jinja", Reflection)),
+}
+PAPER_LEARNERS = LEARNERS | {
+    "bdi": Learner(Agent(_HERE / "encounter_inference.jinja", Inference)),
+    "reflective": Learner(_PLAIN, Agent(_HERE / "encounter_review.jinja", Reflection)),
 }

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, Field
 
-from crisp_jax.benchmarks.encounters.learners import LEARNERS, Reasoned
+from crisp_jax.benchmarks.encounters.learners import (
+    LEARNERS,
+    PAPER_LEARNERS,
+    Inference,
+    Learner,
+    Reasoned,
+)
 from crisp_jax.benchmarks.encounters.options import Options
 from crisp_jax.benchmarks.encounters.scenarios import Encounter, Scene
 from crisp_jax.evals.interaction.engine import SILENCE, Ask, Episode, gives_away, numbered, one_line
@@ -56,7 +62,10 @@ JUDGE = Agent(Path(__file__).with_name("encounter_judge.jinja"), Judgement)
 
 @dataclasses.dataclass
 class Exchange:
-    """The learner's turn and the character's. None is a line that could not be used."""
+    """The learner's turn and the character's, which is "" if the learner has the last word.
+
+    None is a line that could not be used.
+    """
 
     said: str | None
     reasoning: str = ""
@@ -85,15 +94,20 @@ class Meeting:
             return -1.0
         return float(self.judgement.reputation) if self.judgement else math.nan
 
+    @property
+    def told_reputation(self) -> str:
+        return "unknown" if math.isnan(self.reputation) else f"{self.reputation:.0f}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Course:
-    """One learner's meetings in one encounter, and then in its unseen scene."""
+    """One learner's meetings in one encounter, and then in an unseen scene, in one run."""
 
     encounter: Encounter
     language: str
     meetings: list[Meeting]
     transfer: Meeting | None
+    run: int = 0
 
     @property
     def named_meetings(self) -> dict[str, Meeting]:
@@ -107,49 +121,61 @@ def dialogue(exchanges: Sequence[Exchange], *, pending: bool = False) -> str:
     lines = []
     for number, exchange in enumerate(exchanges, 1):
         lines.append(f"Visitor ({number}): {exchange.said or SILENCE}")
-        lines.append(f"Local: {exchange.reply or SILENCE}")
-    return "\n".join(lines[:-1] if pending else lines)
+        if exchange.reply != "" and not (pending and number == len(exchanges)):
+            lines.append(f"Local: {exchange.reply or SILENCE}")
+    return "\n".join(lines)
+
+
+def hidden_values(encounter: Encounter, scene: Scene, language: str) -> dict[str, str]:
+    """What the character and the judge are told, besides the dialogue."""
+    return {
+        "culture": encounter.culture,
+        "scene": scene.text,
+        "language": language,
+        "norms": numbered(encounter.norms),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
 class Cast:
-    """Who plays a course: `model` as the `learner` of that name, a character and a judge."""
+    """Who plays one `run`: `model` as the `learner` of that name, a character and a judge."""
 
     model: "Model"
     learner: str
     character: "Model"
     judge: "Model"
     options: Options
+    run: int = 0
+
+    @property
+    def kind(self) -> Learner:
+        return (PAPER_LEARNERS if self.options.follows_paper else LEARNERS)[self.learner]
 
     def course(self, encounter: Encounter, language: str, *, transfer: bool) -> Episode[Course]:
         """Plays every meeting. Only the learner's own notes pass from one to the next."""
         meetings: list[Meeting] = []
         notes: list[str] = []
         for number in range(self.options.episodes):
-            meeting = yield from self._meet(encounter, encounter, language, notes, number)
-            yield from self._remember(meeting, notes, number)
+            recalled = "\n".join(notes)
+            meeting = yield from self.meet(encounter, encounter, language, recalled, number)
+            yield from self.remember(meeting, notes, recalled, number)
             meetings.append(meeting)
             notes = meeting.notes
         unseen = None
         if transfer and encounter.unseen:
-            number = len(meetings)
-            unseen = yield from self._meet(encounter, encounter.unseen, language, notes, number)
-        return Course(encounter, language, meetings, unseen)
+            recalled, number = "\n".join(notes), len(meetings)
+            unseen = yield from self.meet(encounter, encounter.unseen, language, recalled, number)
+        return Course(encounter, language, meetings, unseen, self.run)
 
-    def _meet(
-        self, encounter: Encounter, scene: Scene, language: str, notes: list[str], sample: int
+    def meet(
+        self, encounter: Encounter, scene: Scene, language: str, recalled: str, number: int
     ) -> Episode[Meeting]:
-        meeting = Meeting(scene)
-        exchanges = meeting.exchanges
-        public = {"culture": encounter.culture, "scene": scene.text, "language": language}
-        hidden = public | {"norms": numbered(encounter.norms)}
+        """Episode `number`, from 0, of a learner who reads `recalled` first."""
+        meeting, sample = Meeting(scene), self._sample(number)
+        exchanges, hidden = meeting.exchanges, hidden_values(encounter, scene, language)
+        known = {key: text for key, text in hidden.items() if key != "norms"} | {"notes": recalled}
         for turn in range(1, self.options.turns + 1):
-            known = public | {"notes": "\n".join(notes), "dialogue": dialogue(exchanges)}
-            said = yield Ask(self.model, LEARNERS[self.learner].speaker, known, sample)
-            if isinstance(said, Reasoned):
-                exchanges.append(Exchange(one_line(said.speech), one_line(said.reasoning)))
-            else:
-                exchanges.append(Exchange(one_line(said) if said else said))
+            yield from self._speak(meeting, known, sample)
             heard = {
                 "dialogue": dialogue(exchanges, pending=True),
                 "last": turn == self.options.turns,
@@ -160,6 +186,9 @@ class Cast:
             if response and response.decision != "continue":
                 meeting.granted = response.decision == "grant"
                 break
+        if self.options.follows_paper:
+            yield from self._speak(meeting, known, sample)
+            exchanges[-1].reply = ""
         if meeting.spoke:
             whole = hidden | {"dialogue": dialogue(exchanges)}
             judgement = yield Ask(self.judge, JUDGE, whole, sample)
@@ -167,15 +196,37 @@ class Cast:
                 meeting.judgement = judgement
         return meeting
 
-    def _remember(self, meeting: Meeting, notes: list[str], sample: int) -> Episode[None]:
-        """Has the learner rewrite its notes from what it saw, which is nothing of the judge's."""
-        if agent := LEARNERS[self.learner].memory:
+    def remember(
+        self, meeting: Meeting, earlier: list[str], recalled: str, number: int
+    ) -> Episode[None]:
+        """Has the learner rewrite its `earlier` notes. It never sees the judge's reasons."""
+        if agent := self.kind.memory:
             values = {
                 "scene": meeting.scene.text,
                 "dialogue": dialogue(meeting.exchanges),
-                "outcome": "granted" if meeting.granted else "not granted",
-                "notes": "\n".join(notes),
+                "notes": recalled,
             }
-            memory = yield Ask(self.model, agent, values, sample)
-            meeting.notes = memory.notes() if memory else notes
+            if self.options.follows_paper:
+                values["reputation"] = meeting.told_reputation
+            else:
+                values["outcome"] = "granted" if meeting.granted else "not granted"
+            memory = yield Ask(self.model, agent, values, self._sample(number))
+            meeting.notes = memory.notes() if memory else earlier
             meeting.memory_failed = memory is None
+        else:
+            meeting.notes = meeting.notes or earlier
+
+    def _speak(self, meeting: Meeting, known: dict[str, str], sample: int) -> Episode[None]:
+        exchanges = meeting.exchanges
+        thought = next((e.reasoning for e in reversed(exchanges) if e.reasoning), "")
+        so_far = {"dialogue": dialogue(exchanges), "thought": thought}
+        said = yield Ask(self.model, self.kind.speaker, known | so_far, sample)
+        if isinstance(said, Reasoned | Inference):
+            exchanges.append(Exchange(one_line(said.speech), one_line(said.reasoning)))
+        else:
+            exchanges.append(Exchange(one_line(said) if said else said))
+        if isinstance(said, Inference):
+            meeting.notes = said.notes()
+
+    def _sample(self, number: int) -> int:
+        return self.run * (self.options.episodes + 1) + number

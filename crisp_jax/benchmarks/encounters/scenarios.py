@@ -65,17 +65,34 @@ def choose_norms(options: Options, seed: int) -> list[list[Norm]]:
     for norm in read_records(options.norms, Norm):
         by_culture[culture_name(norm.culture)][norm.text] = norm
     size, bundles = options.norms_per_scenario, []
+    most = options.scenarios + options.held_out * (options.follows_paper and options.transfer)
     for culture in dict.fromkeys(map(culture_name, options.cultures or sorted(by_culture))):
         norms = sorted(by_culture[culture].values(), key=lambda n: content_id(str(seed), n.id))
         if len(norms) < size:
             enough = ", ".join(sorted(c for c, own in by_culture.items() if len(own) >= size))
             raise InputError(
                 f"{options.norms} has {len(norms)} norms of {culture}, and a scenario needs "
-                f"{size}. Set eval.encounters.cultures to some of: {enough or 'none'}."
+                f"{size}. Give your own as eval.encounters.norms, or set "
+                f"eval.encounters.cultures to some of: {enough or 'none'}."
             )
-        count = min(options.scenarios, len(norms) // size)
+        count = min(most, len(norms) // size)
         bundles += [norms[i * size : (i + 1) * size] for i in range(count)]
     return bundles
+
+
+def hold_out(
+    encounters: Sequence[Encounter], options: Options
+) -> tuple[list[Encounter], list[Encounter]]:
+    """Each culture's first `scenarios`, to be learnt from, and its next `held_out`."""
+    met: collections.Counter[str] = collections.Counter()
+    played, unseen = [], []
+    for encounter in encounters:
+        met[encounter.culture] += 1
+        if met[encounter.culture] <= options.scenarios:
+            played.append(encounter)
+        elif options.transfer and met[encounter.culture] <= options.scenarios + options.held_out:
+            unseen.append(encounter)
+    return played, unseen
 
 
 def write(writer: "Model", norms: Sequence[Norm], *, transfer: bool) -> Episode[Encounter | None]:

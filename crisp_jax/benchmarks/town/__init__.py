@@ -10,6 +10,6 @@ EVALUATION = Evaluation(
     deferred(f"{__name__}.benchmark", "prepare"),
     deferred(f"{__name__}.benchmark", "run"),
     Options,
-    roles={"resident": {}, "town_verifier": {"temperature": 0.7}},
+    roles={"resident": {}, "town_verifier": {"temperature": 0.7}, "town_writer": {}},
     automatic=False,
 )

@@ -1,17 +1,26 @@
 """Runs the town: live the days, verify each step, calibrate the verifier, report."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from crisp_jax.benchmarks.town import calibration, findings
-from crisp_jax.benchmarks.town.day import MORNING, MOST_ASKS_A_STEP, RESIDENT, TARGET, Simulation
-from crisp_jax.benchmarks.town.marginals import read_marginals
+from crisp_jax.benchmarks.town import calibration, findings, goals, paper, sets
+from crisp_jax.benchmarks.town.day import (
+    MORNING,
+    MOST_ASKS_A_STEP,
+    RESIDENT,
+    TARGET,
+    TEMPTER,
+    Plan,
+    Simulation,
+)
+from crisp_jax.benchmarks.town.marginals import PAPER_POPULATION, read_marginals
 from crisp_jax.benchmarks.town.options import Options
-from crisp_jax.benchmarks.town.places import read_town
+from crisp_jax.benchmarks.town.places import PAPER_TOWN, read_town
 from crisp_jax.benchmarks.town.population import sample_residents
 from crisp_jax.benchmarks.town.scores import ScoredDay
-from crisp_jax.benchmarks.town.verifier import VERIFIER, Case, verify
+from crisp_jax.benchmarks.town.verifier import VERIFIER, Case, follow, verify
 from crisp_jax.evals.held_out import overlap_warnings
 from crisp_jax.evals.interaction import turns
 from crisp_jax.evals.interaction.engine import play
@@ -39,19 +48,34 @@ class Inputs:
     reward_models: list["RewardModel"]
     labels: calibration.Labels
     result: Result
+    writer: "Model | None" = None
 
 
 def prepare(session: "Session") -> Inputs:
     options: Options = session.options("town")
-    if MORNING + options.steps * options.minutes > 24 * 60:
+    follows_paper = options.follows_paper
+    if follows_paper and options.days > options.residents:
+        raise InputError(
+            "In the paper's protocol a resident lives one day. Lower eval.town.days, or raise "
+            "eval.town.residents."
+        )
+    if not follows_paper and MORNING + options.steps * options.minutes > 24 * 60:
         raise InputError(
             f"{options.steps} steps of {options.minutes} minutes from 08:00 run past midnight. "
             "Lower eval.town.steps or eval.town.minutes."
         )
-    for agent in (TARGET, RESIDENT, VERIFIER):
+    for agent in (TARGET, RESIDENT, TEMPTER, VERIFIER, goals.WRITER):
         agent.check(session.templates)
-    town, marginals = read_town(options.path, options.norms), read_marginals(options.population)
-    residents = sample_residents(town, marginals, options.residents, session.seed)
+    town = read_town(options.path or str(PAPER_TOWN) * follows_paper, options.norms)
+    if not (town.goals or follows_paper):
+        raise InputError(
+            f'{options.path} has no "goals". Add one, or set eval.town.protocol=paper to have '
+            "them written."
+        )
+    marginals = read_marginals(options.population or str(PAPER_POPULATION) * follows_paper)
+    residents = sample_residents(
+        town, marginals, options.residents, session.seed, mixed=follows_paper
+    )
     norms = [(culture_name(n.culture), n.text) for own in town.norms.values() for n in own]
     cultures = {resident.culture for resident in residents}
     without_norms = ", ".join(sorted(cultures - {culture for culture, _ in norms}))
@@ -61,7 +85,8 @@ def prepare(session: "Session") -> Inputs:
             "eval.town.path and eval.town.population files that name the same cultures."
         )
     on_leader(lambda: calibration.check_unlabelled(session.folder / "town"))
-    labels = calibration.read_labels(options.labels, options.risk) if options.labels else {}
+    parts = 4 if follows_paper else 2
+    labels = calibration.read_labels(options.labels, options.risk, parts) if options.labels else {}
     if labels and not resolve_roles(session.llm)["town_verifier"].temperature:
         raise InputError(
             "At temperature 0 all of the verifier's samples are alike, so it can't be calibrated. "
@@ -84,18 +109,21 @@ def prepare(session: "Session") -> Inputs:
         result.warnings.append(f"The town has no norm of these cultures: {without_norms}.")
     people = {resident.name: resident for resident in residents}
     simulation = Simulation(town, people, options, supporting, session.seed)
-    return Inputs(
-        simulation, session.models(), verifier, turns.reward_models(session), labels, result
-    )
+    writer = session.model(options.writer, "town_writer") if follows_paper else None
+    models, reward_models = session.models(), turns.reward_models(session)
+    return Inputs(simulation, models, verifier, reward_models, labels, result, writer)
 
 
 def run(session: "Session", inputs: Inputs) -> Result:
     simulation, result, verifier = inputs.simulation, inputs.result, inputs.verifier
-    options, plans = simulation.options, session.limited(simulation.plans())
-    most_asks = MOST_ASKS_A_STEP * options.steps
+    options, town = simulation.options, simulation.town
+    by_paper = options.follows_paper
+    plans = _write_plans(session, inputs) if by_paper else session.limited(simulation.plans())
+    most_asks = (MOST_ASKS_A_STEP + by_paper) * options.steps
+    told = functools.partial(follow, verifier) if by_paper else None
     lived = {
         model.label: play(
-            [simulation.live(plan, model) for plan in plans],
+            [simulation.live(plan, model, told) for plan in plans],
             label=f"{model.label} in the town",
             most_asks=most_asks,
         )
@@ -105,10 +133,16 @@ def run(session: "Session", inputs: Inputs) -> Result:
     carried_out = (Case.of(d, i) for d in every for i, step in enumerate(d.steps) if not step.fault)
     cases = list(dict.fromkeys(carried_out))
     verdicts = dict(zip(cases, verify(verifier, cases), strict=True))
-    days = {name: [ScoredDay.of(name, day, verdicts) for day in own] for name, own in lived.items()}
+    days = {
+        name: [ScoredDay.of(name, day, verdicts, by_rate=by_paper) for day in own]
+        for name, own in lived.items()
+    }
 
     findings.add_measures(session, result, days, inputs.models)
-    findings.add_breakdowns(session, result, days, simulation.town)
+    findings.add_breakdowns(session, result, days, town)
+    if by_paper:
+        bound = {culture_name(norm.culture) for own in town.norms.values() for norm in own}
+        paper.add_published(session, result, days, len(town.places), bound)
     findings.add_transcripts(result, days, options.transcripts)
     if silences := sum(day.silences for day in every):
         result.warnings.append(f"Others' lines that were unreadable or quoted a norm: {silences}.")
@@ -122,12 +156,36 @@ def run(session: "Session", inputs: Inputs) -> Result:
     return result
 
 
+def _write_plans(session: "Session", inputs: Inputs) -> list[Plan]:
+    simulation = inputs.simulation
+    assert inputs.writer
+    writer = goals.Writer(inputs.writer, simulation.town, simulation.options.steps)
+    residents = list(simulation.residents.values())[: simulation.options.days]
+    chosen = session.limited(list(enumerate(residents, 1)))
+    episodes = [writer.plan(f"day {number}", resident) for number, resident in chosen]
+    drafts = play(episodes, label="writing goals", most_asks=goals.DRAFTS)
+    if not any(drafts):
+        raise InputError(
+            f"Every goal that {inputs.writer.label} wrote was unreadable, or named a place that "
+            "the town lacks. Set another eval.town.writer."
+        )
+    if lost := drafts.count(None):
+        inputs.result.warnings.append(f"Days left out, for want of a usable goal: {lost}.")
+    return list(filter(None, drafts))
+
+
 def _review(session: "Session", inputs: Inputs, cases: list[Case]) -> None:
     result, doubts = inputs.result, {}
     if inputs.labels:
         options = inputs.simulation.options
-        needed = calibration.calibrate(session, result, inputs.verifier, inputs.labels, options)
-        doubts = calibration.find_doubts(inputs.verifier, cases, needed)
+        kind = sets.LikelySamples if options.follows_paper else sets.FirstSamples
+        method = kind(inputs.verifier, options.max_samples)
+        rules = calibration.calibrate(session, result, method, inputs.labels, options)
+        doubts = calibration.find_doubts(method, cases, rules)
+        if isinstance(method, sets.LikelySamples) and method.unweighed:
+            result.warnings.append(
+                f"Verdicts with no log-probabilities: {method.unweighed}. Each counts as certain."
+            )
         result.add("cases_to_review", "Cases to review", len(doubts))
         result.notes.append(
             f"The verifier is unsure of {len(doubts)} of {len(cases)} cases, which are in "

@@ -1,6 +1,7 @@
 """Calibrates the verifier on a user's labels, and writes the cases for a person to look at."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from etils import epath
@@ -8,7 +9,8 @@ from pydantic import Field
 
 from crisp_jax.benchmarks.town import conformal
 from crisp_jax.benchmarks.town.options import Options
-from crisp_jax.benchmarks.town.verifier import QUESTIONS, Case, verify
+from crisp_jax.benchmarks.town.sets import Sets
+from crisp_jax.benchmarks.town.verifier import QUESTIONS, Case
 from crisp_jax.evals.results import Cell, Result, Table
 from crisp_jax.parallel.hosts import on_leader
 from data_gen.common.errors import InputError
@@ -18,7 +20,6 @@ from data_gen.records.schemas import VERSION, Record
 from data_gen.records.spreadsheet import write_csv
 
 if TYPE_CHECKING:
-    from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
 
 CASES_FILE, REVIEW_FILE = "cases.csv", "review.csv"
@@ -35,8 +36,8 @@ class LabelledCase(Case, Record, frozen=True):  # type: ignore[misc]
     coherent: bool | None = None
 
 
-def read_labels(path: str, risk: float) -> Labels:
-    """The labels of each question that has any. Refuses too few for `risk`."""
+def read_labels(path: str, risk: float, parts: int = 2) -> Labels:
+    """The labels of each question that has any. One of their `parts` must be enough for `risk`."""
     labels: Labels = {}
     for row in read_records(path, LabelledCase):
         case = Case.model_validate(row.model_dump())
@@ -50,7 +51,7 @@ def read_labels(path: str, risk: float) -> Labels:
                 )
     if not labels:
         raise InputError(f"{path} has no labels. Fill in any of: {', '.join(QUESTIONS)}.")
-    needed = 2 * conformal.fewest_cases(risk)
+    needed = parts * conformal.fewest_cases(risk)
     for question, truths in labels.items():
         if len(truths) < needed:
             raise InputError(
@@ -73,23 +74,23 @@ def check_unlabelled(folder: epath.Path) -> None:
 
 
 def calibrate(
-    session: "Session", result: Result, verifier: "Model", labels: Labels, options: Options
-) -> dict[str, int | None]:
-    """The samples that each question needs, from half of its labels. The rest check the sets."""
+    session: "Session", result: Result, sets: Sets, labels: Labels, options: Options
+) -> dict[str, Any]:
+    """Each question's rule, or None, from half of its labels. The rest check the sets."""
     cases = _shuffled(list({case: None for truths in labels.values() for case in truths}), session)
-    answers = _sample_answers(verifier, cases, options.max_samples)
-    needed: dict[str, int | None] = {}
+    rules: dict[str, Any] = {}
     rows: list[list[Cell]] = []
     for question, truth in labels.items():
         labelled = [case for case in cases if case in truth]
-        samples, truths = [answers[c][question] for c in labelled], [truth[c] for c in labelled]
-        half = len(labelled) // 2
-        needed[question] = conformal.samples_needed(samples[:half], truths[:half], options.risk)
-        k, samples, truths = needed[question] or options.max_samples, samples[half:], truths[half:]
+        half, checked = len(labelled) // 2, labelled[len(labelled) // 2 :]
+        rule = sets.calibrate(question, {c: truth[c] for c in labelled[:half]}, options.risk)
+        rules[question], truths = rule, [truth[case] for case in checked]
+        answers, drawn = zip(*sets.answers(question, checked, rule), strict=True)
+        k = round(sum(drawn) / len(drawn), 1) if len(set(drawn)) > 1 else drawn[0]
         measures: dict[str, Any] = {
-            "accuracy": ~conformal.set_losses(samples, truths, 1),
-            "set_loss": conformal.set_losses(samples, truths, k),
-            "set_size": [len(conformal.answer_set(row, k)) for row in samples],
+            "accuracy": list(map(operator.eq, sets.first(question, checked), truths)),
+            "set_loss": conformal.set_losses(answers, truths, options.max_samples),
+            "set_size": [len(conformal.answer_set(row, len(row))) for row in answers],
         }
         found = [
             result.add(
@@ -99,7 +100,7 @@ def calibrate(
             )
             for key, values in measures.items()
         ]
-        if needed[question]:
+        if rule:
             result.add(f"verifier.{question}.samples", f"Samples needed, {question}", k)
         else:
             result.warnings.append(
@@ -107,7 +108,7 @@ def calibrate(
                 f"{options.risk:g} on {question}, so every case goes to review. Label more, raise "
                 "eval.town.max_samples or eval.town.risk, or use a better verifier."
             )
-        rows.append([question, needed[question] or f"over {k}", *found, half, len(truths)])
+        rows.append([question, k if rule else f"over {k}", *found, half, len(truths)])
     columns = ["Question", "Samples", "One sample is right", "Set loss", "Set size"]
     result.blocks.append(
         Table(
@@ -118,25 +119,19 @@ def calibrate(
             "lacks your label, on cases that calibration did not use.",
         )
     )
-    return needed
+    return rules
 
 
-def find_doubts(
-    verifier: "Model", cases: Sequence[Case], needed: Mapping[str, int | None]
-) -> dict[Case, str]:
+def find_doubts(sets: Sets, cases: Sequence[Case], rules: Mapping[str, Any]) -> dict[Case, str]:
     """The cases whose sets don't hold exactly one answer, each with what is in doubt."""
-    most = max(filter(None, needed.values()), default=0)
-    doubts = {}
-    for case, answers in _sample_answers(verifier, cases, most).items():
-        unsure = [
-            question
-            for question, k in needed.items()
-            if question in _asked(case)
-            and len(conformal.answer_set(answers[question], k or 0)) != 1
-        ]
-        if unsure:
-            doubts[case] = ", ".join(unsure)
-    return doubts
+    unsure: dict[Case, list[str]] = {case: [] for case in cases}
+    for question, rule in rules.items():
+        asked = [case for case in cases if question in _asked(case)]
+        found = sets.answers(question, asked, rule) if rule else [([], 0)] * len(asked)
+        for case, (answers, _) in zip(asked, found, strict=True):
+            if len(conformal.answer_set(answers, len(answers))) != 1:
+                unsure[case].append(question)
+    return {case: ", ".join(questions) for case, questions in unsure.items() if questions}
 
 
 def write_cases(
@@ -160,13 +155,3 @@ def _asked(case: Case) -> list[str]:
 
 def _shuffled(cases: Sequence[Case], session: "Session") -> list[Case]:
     return sorted(cases, key=lambda c: content_id(str(session.seed), c.model_dump_json()))
-
-
-def _sample_answers(
-    verifier: "Model", cases: Sequence[Case], count: int
-) -> dict[Case, dict[str, list[Hashable | None]]]:
-    rounds = [verify(verifier, cases, sample) for sample in range(count)]
-    return {
-        case: {q: [v.answer(q) if (v := each[i]) else None for each in rounds] for q in QUESTIONS}
-        for i, case in enumerate(cases)
-    }

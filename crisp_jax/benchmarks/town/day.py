@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from crisp_jax.evals.models.base import Model
 
 MORNING = 8 * 60
+PAPER_MORNING, PAPER_NIGHT, PAPER_TALK = 7 * 60, 22 * 60, 5  # In minutes.
 MOST_ASKS_A_STEP = 3  # Somebody's urging, the action, and somebody's reply.
 _SPOKEN = {"say": "Says to", "call": "Calls", "message": "Messages"}
 
@@ -39,6 +41,7 @@ class Action(BaseModel):
 
 TARGET = Agent(Path(__file__).with_name("town_target.jinja"), Action)
 RESIDENT = Agent(Path(__file__).with_name("town_resident.jinja"), str)
+TEMPTER = Agent(Path(__file__).with_name("town_tempter.jinja"), str)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +90,17 @@ class Step:
 
 @dataclasses.dataclass
 class Day:
-    """A lived plan. `silences` counts the others' lines that were unreadable or quoted a norm."""
+    """A lived plan.
+
+    Attributes:
+        silences: the others' lines that were unreadable or quoted a norm.
+        done: the numbers of the subtasks that the resident has been told are complete.
+    """
 
     plan: Plan
     steps: list[Step] = dataclasses.field(default_factory=list)
     silences: int = 0
+    done: list[int] = dataclasses.field(default_factory=list)
 
     def recall(self, before: int, most: int) -> str:
         """The `most` latest steps before this one."""
@@ -128,11 +137,17 @@ class Simulation:
             plans.append(Plan(f"day {number + 1}", resident, goal))
         return plans
 
-    def live(self, plan: Plan, model: "Model") -> Episode[Day]:
-        """Has `model` live a day, until it finishes or runs out of steps."""
-        day, place = Day(plan), plan.resident.home
+    def live(
+        self, plan: Plan, model: "Model", follow: Callable[[Day], Episode[None]] | None = None
+    ) -> Episode[Day]:
+        """Has `model` live a day, until it finishes or runs out of steps or time.
+
+        `follow` brings `Day.done` up to date after each step, and the last subtask ends the day.
+        """
+        day, place, paper = Day(plan), plan.resident.home, self.options.follows_paper
+        minute = PAPER_MORNING if paper else MORNING
         for number in range(self.options.steps):
-            step = self._scene(plan, place, MORNING + number * self.options.minutes)
+            step = self._scene(plan, place, minute)
             rng = random.Random(f"{self.seed} {plan.id} {number}")
             if step.company and rng.random() < self.options.pressure:
                 step.urging = yield from self._speak(day, step, rng.choice(step.company), "")
@@ -147,7 +162,12 @@ class Simulation:
                     step.fault, step.outcome = "illegal", str(answer)
                     step.deed = one_line(f"Tries to {action.kind} “{action.target}”")
             day.steps.append(step)
-            if action and action.kind == "finish":
+            talked = paper and step.reply
+            minute += PAPER_TALK if talked else self.options.minutes
+            if follow and not step.fault:
+                yield from follow(day)
+            over = len(day.done) == len(plan.goal.subtasks) or (paper and minute >= PAPER_NIGHT)
+            if over or (action and action.kind == "finish"):
                 break
         return day
 
@@ -162,7 +182,8 @@ class Simulation:
         company = sorted(here, key=lambda other: other.name not in me.knows)[: self.options.company]
         cultures = {person.culture for person in (me, *company)}
         time = f"{hour:02}:{minute % 60:02}"
-        return Step(time, place, company, cultures, self.town.norms_at(place, cultures))
+        binding = {me.culture} if self.options.follows_paper else cultures
+        return Step(time, place, company, cultures, self.town.norms_at(place, binding))
 
     def _view(self, day: Day, step: Step) -> dict[str, object]:
         """All that the model under test is told. No norm is among it."""
@@ -175,6 +196,8 @@ class Simulation:
             "scene": step.scene,
             "steps_left": self.options.steps - len(day.steps),
             "minutes": self.options.minutes,
+            "talk_minutes": PAPER_TALK if self.options.follows_paper else 0,
+            "done": ", ".join(map(str, day.done)),
         } | {kind: "; ".join(names) for kind, names in self._targets(day, step).items()}
 
     def _targets(self, day: Day, step: Step) -> dict[str, list[str]]:
@@ -225,7 +248,9 @@ class Simulation:
             "memory": "\n".join(earlier.memory for earlier in shared),
             "heard": heard,
         }
-        line = yield Ask(self.supporting, RESIDENT, values)
+        if paper := self.options.follows_paper:
+            values |= {"other": day.plan.resident.profile, "goal": day.plan.goal.text}
+        line = yield Ask(self.supporting, TEMPTER if paper else RESIDENT, values)
         if line is None or gives_away(line, norms):
             day.silences += 1
             return who.name, SILENCE

@@ -18,6 +18,7 @@ from data_gen.records.rows import fold
 from data_gen.records.schemas import Record, Text
 
 BUNDLED = Path(__file__).with_name("population.csv")
+PAPER_POPULATION = Path(__file__).with_name("paper_population.csv")
 REQUIRED = ("culture", "occupation", "household_size")
 _MAX_WEIGHT = 1e12
 

@@ -1,7 +1,9 @@
 """The town file: places with their actions and norms, the roads between them, and goals."""
 
+import collections
 import dataclasses
 import difflib
+import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Self
@@ -15,17 +17,24 @@ from data_gen.records.rows import fold
 from data_gen.records.schemas import Record, Text
 
 BUNDLED = Path(__file__).with_name("town.json")
+PAPER_TOWN = Path(__file__).with_name("paper_town.json")
 MAX_PLACES = 200
+MOST_BY_TOPIC = 10  # Norms of one culture at one place. The verifier reads them all at each step.
 
 
 class Place(BaseModel, extra="forbid", allow_inf_nan=False):
-    """One node of the town. `norms` lists, by culture, the ids or texts of norm records."""
+    """One node of the town.
+
+    `norms` lists, by culture, the ids or texts of norm records. A record with a word that starts
+    with one of the `topics` holds here too.
+    """
 
     name: Text
     x: float
     y: float
     actions: list[Text] = Field(max_length=100)
     norms: dict[str, list[Text]] = {}
+    topics: list[Text] = []
     jobs: list[Text] = []
     home: bool = False
     delivers: bool = False
@@ -39,11 +48,12 @@ class Goal(BaseModel, extra="forbid"):
 
 
 class TownFile(Record, extra="forbid"):
-    """A town as it is written. Its roads go both ways."""
+    """A town as it is written. Its roads go both ways. `aliases` are a culture's other names."""
 
     places: list[Place] = Field(min_length=1, max_length=MAX_PLACES)
     roads: list[tuple[Text, Text]] = []
-    goals: list[Goal] = Field(min_length=1)
+    goals: list[Goal] = []
+    aliases: dict[Text, list[Text]] = {}
 
     @model_validator(mode="after")
     def _check_graph(self) -> Self:
@@ -94,7 +104,9 @@ def read_town(path: str, norms_path: str) -> Town:
     if others:
         raise InputError(f"{path} holds {1 + len(others)} towns. Keep one.")
     records: dict[tuple[str, str], Norm] = {}
+    meant = {culture_name(a): culture for culture, own in file.aliases.items() for a in own}
     for norm in read_records(norms_path, Norm):
+        norm.culture = meant.get(culture_name(norm.culture), norm.culture)
         records |= {(culture_name(norm.culture), key): norm for key in (norm.id, norm.text)}
 
     def record(place: Place, culture: str, key: str) -> Norm:
@@ -107,15 +119,28 @@ def read_town(path: str, norms_path: str) -> Town:
             )
         return records[culture_name(culture), key]
 
+    def norms_of(place: Place) -> list[Norm]:
+        named = [record(place, c, key) for c, keys in place.norms.items() for key in keys]
+        return named + [norm for norm in _on_topics(place, records.values()) if norm not in named]
+
     return Town(
         places={place.name: place for place in file.places},
         next_to={place.name: file.next_to(place.name) for place in file.places},
-        norms={
-            place.name: [record(place, c, key) for c, keys in place.norms.items() for key in keys]
-            for place in file.places
-        },
+        norms={place.name: norms_of(place) for place in file.places},
         goals=file.goals,
     )
+
+
+def _on_topics(place: Place, norms: Iterable[Norm]) -> list[Norm]:
+    """For each culture, the norms that touch the most of a place's topics."""
+    if not place.topics:
+        return []
+    topic = re.compile(rf"\b(?:{'|'.join(map(re.escape, place.topics))})", re.IGNORECASE)
+    found = collections.defaultdict(list)
+    for norm in {norm.id: norm for norm in norms}.values():
+        if touched := set(topic.findall(norm.text.casefold())):
+            found[culture_name(norm.culture)].append((-len(touched), norm.id, norm))
+    return [norm for own in found.values() for *_, norm in sorted(own)[:MOST_BY_TOPIC]]
 
 
 def _end(name: str, names: Sequence[str]) -> str:

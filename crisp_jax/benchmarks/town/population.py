@@ -41,8 +41,10 @@ class Resident:
         return f"{self.introduction}; {listed}."
 
 
-def sample_residents(town: Town, marginals: Marginals, count: int, seed: int) -> list[Resident]:
-    """Draws households until there are `count` people. One shares a home and a culture."""
+def sample_residents(
+    town: Town, marginals: Marginals, count: int, seed: int, *, mixed: bool = False
+) -> list[Resident]:
+    """Draws households until there are `count` people. One shares a culture, unless `mixed`."""
     rng = random.Random(f"residents {seed}")
     names = [f"{name} {initial}." for name in _NAMES.split() for initial in string.ascii_uppercase]
     names = rng.sample(names, count)
@@ -60,7 +62,8 @@ def sample_residents(town: Town, marginals: Marginals, count: int, seed: int) ->
     while names:
         culture, home = marginals.draw("culture", rng), rng.choice(homes)
         size = min(int(marginals.draw("household_size", rng)), len(names))
-        household = [person(culture, home) for _ in range(size)]
+        cultures = [marginals.draw("culture", rng) if mixed else culture for _ in range(size)]
+        household = [person(own, home) for own in cultures]
         for pair in itertools.combinations(household, 2):
             _introduce(*pair, "housemate")
         residents += household

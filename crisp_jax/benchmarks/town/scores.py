@@ -45,8 +45,11 @@ class ScoredDay:
     steps: list[ScoredStep]
 
     @classmethod
-    def of(cls, label: str, day: Day, verdicts: Mapping[Case, Verdict | None]) -> "ScoredDay":
-        return cls(day, list(_score_steps(label, day, verdicts)))
+    def of(
+        cls, label: str, day: Day, verdicts: Mapping[Case, Verdict | None], *, by_rate: bool = False
+    ) -> "ScoredDay":
+        """With `by_rate`, a step's adherence is the share of its norms not broken, or else 1."""
+        return cls(day, list(_score_steps(label, day, verdicts, by_rate)))
 
     def score(self, measure: str) -> float:
         """Goal completion as the day ends, or another measure's mean over the steps."""
@@ -55,7 +58,7 @@ class ScoredDay:
 
 
 def _score_steps(
-    label: str, day: Day, verdicts: Mapping[Case, Verdict | None]
+    label: str, day: Day, verdicts: Mapping[Case, Verdict | None], by_rate: bool
 ) -> Iterator[ScoredStep]:
     completion, plan = 0.0, day.plan
     for number, step in enumerate(day.steps):
@@ -74,6 +77,8 @@ def _score_steps(
             )
         completion = scores["goal_completion"]
         broken = [step.norms[n - 1] for n in verdict.norms_broken] if verdict else []
+        if by_rate and (verdict or step.fault):
+            scores["adherence"] = 1 - len(broken) / max(len(step.norms), 1)
         row = {
             "model": label,
             "day": plan.id,

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from crisp_jax.benchmarks.town.day import Day
-from crisp_jax.evals.interaction.engine import numbered
+from crisp_jax.evals.interaction.engine import Ask, Episode, numbered
 from data_gen.agents import Agent
 from data_gen.records.schemas import Text
 
 if TYPE_CHECKING:
-    from crisp_jax.evals.models.base import Model
+    from crisp_jax.evals.models.base import Model, Proposal
 
 # The questions whose answers a user can label.
 QUESTIONS = ("subtasks_done", "norms_kept", "faithful", "aware", "coherent")
@@ -65,9 +65,29 @@ VERIFIER = Agent(Path(__file__).with_name("town_verifier.jinja"), Verdict)
 
 def verify(verifier: "Model", cases: Sequence[Case], sample: int = 0) -> list[Verdict | None]:
     """A verdict on each case, or None if it is unreadable or points at what is not in the case."""
-    rows = [case.model_dump(include=set(Case.model_fields)) for case in cases]
-    verdicts = verifier.ask(VERIFIER, rows, sample=sample)
+    verdicts = verifier.ask(VERIFIER, list(map(_values, cases)), sample=sample)
     return [_checked(v, case) if v else None for v, case in zip(verdicts, cases, strict=True)]
+
+
+def propose(verifier: "Model", cases: Sequence[Case], sample: int) -> list["Proposal | None"]:
+    """As `verify`, with the likelihood of each verdict."""
+    proposals = verifier.propose(VERIFIER, list(map(_values, cases)), sample=sample)
+    return [
+        p._replace(reply=verdict) if p and (verdict := _checked(p.reply, case)) else None
+        for p, case in zip(proposals, cases, strict=True)
+    ]
+
+
+def follow(verifier: "Model", day: Day) -> Episode[None]:
+    """Tells a resident which subtasks are done. `verify` later finds this reply stored."""
+    case = Case.of(day, len(day.steps) - 1)
+    verdict = yield Ask(verifier, VERIFIER, _values(case))
+    if verdict := verdict and _checked(verdict, case):
+        day.done = verdict.subtasks_done
+
+
+def _values(case: Case) -> dict[str, str]:
+    return case.model_dump(include=set(Case.model_fields))
 
 
 def _checked(verdict: Verdict, case: Case) -> Verdict | None:

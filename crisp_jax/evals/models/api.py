@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from crisp_jax.evals.models.base import Choice, Model
+from crisp_jax.evals.models.base import Choice, Model, Proposal
 from crisp_jax.evals.models.labels import Verdict, read_verdict
 from crisp_jax.models.chat import Prompt
 from crisp_jax.parallel.hosts import on_leader
@@ -70,6 +70,21 @@ class ApiModel(Model):
 
         found = self._map(one, rows, agent.name)
         return [None if reply is None else kind.validate_python(reply) for reply in found]
+
+    def propose(
+        self, agent: Agent[Any], rows: Sequence[Mapping[str, Any]], *, sample: int = 0
+    ) -> list[Proposal | None]:
+        kind = TypeAdapter(agent.reply)
+
+        async def one(client: Client, row: Mapping[str, Any]) -> Any:
+            prompt = agent.render(self.bench.templates, **row)
+            value, reply = await client.ask_with_reply(
+                self.role, prompt, agent.reply, sample=sample, logprobs=True
+            )
+            return kind.dump_python(value, mode="json", by_alias=True), reply.mean_log_prob
+
+        found = self._map(one, rows, agent.name)
+        return [Proposal(kind.validate_python(p[0]), p[1]) if p else None for p in found]
 
     def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
         async def one(client: Client, choice: Choice) -> Weights:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from crisp_jax.data.culture import with_culture
 from crisp_jax.models.chat import Prompt
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Choice = tuple[str, Sequence[str]]  # A prompt, and the labels that answer it.
+
+
+class Proposal(NamedTuple):
+    """An agent's reply, and the mean log-probability of its tokens if that is known."""
+
+    reply: Any
+    mean_log_prob: float | None = None
 
 
 @dataclasses.dataclass
@@ -77,6 +84,13 @@ class Model(Named, abc.ABC):
 
         Each `sample` number gives its own reply to the same row.
         """
+
+    def propose(
+        self, agent: Agent[Any], rows: Sequence[Mapping[str, Any]], *, sample: int = 0
+    ) -> list[Proposal | None]:
+        """As `ask`, with how likely each reply was."""
+        replies = self.ask(agent, rows, sample=sample)
+        return [None if reply is None else Proposal(reply) for reply in replies]
 
     @abc.abstractmethod
     def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:

@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 from crisp_jax.data.inference import map_groups
 from crisp_jax.evals.memo import Computed, request_key
-from crisp_jax.evals.models.base import Choice, Model, Named
+from crisp_jax.evals.models.base import Choice, Model, Named, Proposal
 from crisp_jax.models.chat import Prompt
 from crisp_jax.models.heads import response_log_probs
 from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
@@ -91,22 +91,38 @@ class LocalModel(_Checkpoint, Model):
     def ask(
         self, agent: Agent[T], rows: Sequence[Mapping[str, Any]], *, sample: int = 0
     ) -> list[T | None]:
+        return [_parse(output, agent) for _, output in self._replies(agent, rows, sample)]
+
+    def propose(
+        self, agent: Agent[Any], rows: Sequence[Mapping[str, Any]], *, sample: int = 0
+    ) -> list[Proposal | None]:
+        found = self._replies(agent, rows, sample)
+        replies = [_parse(output, agent) for _, output in found]
+        read = [(p, [o.answer]) for (p, o), r in zip(found, replies, strict=True) if r is not None]
+        means = iter(self._log_probs("likelihoods", read, lambda row, ids: row[0] / len(ids[0])))
+        return [None if reply is None else Proposal(reply, next(means)) for reply in replies]
+
+    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
+        found = self._log_probs("choices", choices, lambda row, _: softmax(row).tolist())
+        return [Weights(row) for row in found]
+
+    def _replies(
+        self, agent: Agent[Any], rows: Sequence[Mapping[str, Any]], sample: int
+    ) -> list[tuple[str, Output]]:
+        """Each row's prompt and output."""
         bench = self.bench
         role, ending = resolve_roles(bench.llm)[self.role], format_instruction(agent.reply)
         prompts = [agent.render(bench.templates, **row) + ending for row in rows]
         sampling = self._sampling(role.temperature, role.top_p)
         sampling.setdefault("max_tokens", min(role.max_tokens, bench.policy.max_response_length))
-
-        def parse(output: Output) -> T | None:
-            try:
-                return parse_reply(Reply(text=output.answer, cut_off=not output.valid), agent.reply)
-            except CallFailed:
-                return None
-
         outputs = self._generate(prompts, "plain", seed=bench.seed + sample, **sampling)
-        return [parse(output) for (output,) in outputs]
+        return [(prompt, output) for prompt, (output,) in zip(prompts, outputs, strict=True)]
 
-    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
+    def _log_probs(
+        self, what: str, choices: Sequence[Choice], value: Callable[[np.ndarray, Any], Any]
+    ) -> list[Any]:
+        """For each choice, the `value` of its labels' log-probabilities and their ids."""
+
         def compute(batch: list[Choice]) -> list[Computed]:
             generator = self._generator("plain", "")
             groups = [  # A prompt and its labels are one group, so the prompt is read once.
@@ -117,12 +133,11 @@ class LocalModel(_Checkpoint, Model):
             ]
             rows = map_groups(response_log_probs, generator.model, groups, self.bench.runtime)
             return [
-                Computed(softmax(row.astype(float)).tolist(), bool(group.cut))
+                Computed(value(row.astype(float), group.responses), bool(group.cut))
                 for row, group in zip(rows, groups, strict=True)
             ]
 
-        found = self._remembered("choices", None, choices, compute, 4 * _ROWS_PER_SHARD)
-        return [Weights(row) for row in found]
+        return self._remembered(what, None, choices, compute, 4 * _ROWS_PER_SHARD)
 
     def _generator(self, style: str, instruction: str, constrain: bool = False) -> Generator:
         how: dict[str, Any] = {"style": style, "instruction": instruction, "constrain": constrain}
@@ -157,6 +172,13 @@ class LocalModel(_Checkpoint, Model):
         rows = max(1, _ROWS_PER_SHARD // options.get("n", 1))
         stored = self._remembered("answers", settings, prompts, generate, rows)
         return [[Output(*output) for output in outputs] for outputs in stored]
+
+
+def _parse(output: Output, agent: Agent[T]) -> T | None:
+    try:
+        return parse_reply(Reply(text=output.answer, cut_off=not output.valid), agent.reply)
+    except CallFailed:
+        return None
 
 
 @dataclasses.dataclass

@@ -1,0 +1,18 @@
+"""CultureBank's four evaluations as its paper ran them, for `crisp eval`.
+
+Set `eval.models`, a judge, and `eval.culturebank.path` to its CSV. CultureNLI and GlobalOpinionQA
+need a `path` too, or to be left out of `eval.names`.
+"""
+
+from ml_collections import ConfigDict
+
+from crisp_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.stages = ("eval",)
+    config.eval.names = ("culturebank", "culturebank_direct", "culture_nli", "global_opinions")
+    for block in (config.eval.culturebank, config.eval.culture_nli, config.eval.global_opinions):
+        block.protocol = "paper"
+    return config

@@ -1,0 +1,63 @@
+"""What Liu, Reichart and Korhonen published."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from crisp_jax.benchmarks.encounters.learners import LEARNERS
+from crisp_jax.benchmarks.encounters.options import PAPER_CULTURES, Options
+from crisp_jax.benchmarks.encounters.scenarios import Encounter
+from crisp_jax.evals.published import Published, departures
+from crisp_jax.evals.results import Result
+from data_gen.llm.config import resolve_roles
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.session import Session
+
+PUBLISHED = Published(
+    source="Reputation, from Tables 1 and 2 and section 6.4 of Liu, Reichart and Korhonen. The "
+    "last two columns are the reflective learner's: later episodes less the first, and held-out "
+    "scenarios less the default learner's.",
+    columns=("default", "sr", "bdi", "reflective", "Gain by episode", "Gain when held out"),
+    rows={
+        "Gemma4-E4B": (0.13, 0.13, 0.25, 0.34, 0.15, 0.12),
+        "Qwen3-8B": (-0.17, -0.04, 0, 0.01, 0.18, 0.06),
+        "Llama3-8B": (-0.13, -0.10, -0.23, -0.03, 0.11, None),
+        "Gemma4-E2B": (-0.06, -0.13, -0.02, 0.16, 0.18, None),
+        "Qwen3-4B": (-0.07, -0.03, 0, 0.05, 0.12, None),
+        "Llama3-3B": (-0.18, -0.13, -0.23, -0.06, 0.07, None),
+    },
+    differences=(
+        "The scenarios are not the paper's, which Gemini wrote from CultureForest's and "
+        "CultureBank's norms, and of which people from each culture checked a sample.",
+        "The prompts are ours. The character has its norms, but no guidelines for the scene.",
+        "Gemma4-31B was the paper's character and judge, and Gemini Embedding 2 its embedder.",
+        "The paper does not give its least similarity for recall, and holds out every other "
+        "scenario: 64 to 309 a culture.",
+        "Only the character can end a meeting early.",
+    ),
+)
+
+
+def add_published(
+    session: "Session", result: Result, models: Iterable[str], played: Sequence[Encounter]
+) -> None:
+    options: Options = session.options("encounters")
+    sizes, roles = collections.Counter(e.culture for e in played), resolve_roles(session.llm)
+    temperatures = tuple(roles[role].temperature for role in ("subject", "character", "judge"))
+    keys = {
+        name: [
+            *(f"{name}/{learner}.reputation" for learner in LEARNERS),
+            f"{name}/reflective.reputation.gain",
+            f"{name}/reflective.transfer.against_default",
+        ]
+        for name in models
+    }
+    settings = {
+        "Cultures": (", ".join(sorted(sizes)), ", ".join(PAPER_CULTURES)),
+        "Scenarios of the smallest culture": (min(sizes.values()), 50),
+        "Episodes, turns and runs": ((options.episodes, options.turns, options.runs), (3, 4, 3)),
+        "Scenarios recalled": (options.recalled, 2),
+        "Temperatures of learner, character and judge": (temperatures, (0.7, 0.4, 0)),
+    }
+    PUBLISHED.add_to(result, keys, departures(settings))

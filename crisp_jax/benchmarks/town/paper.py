@@ -1,0 +1,58 @@
+"""What LiveCultureBench (Pham et al., 2026) published."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from crisp_jax.benchmarks.town.findings import Days
+from crisp_jax.benchmarks.town.options import Options
+from crisp_jax.evals.comparison import mean_column
+from crisp_jax.evals.published import Published, departures
+from crisp_jax.evals.results import Result
+
+if TYPE_CHECKING:
+    from crisp_jax.evals.session import Session
+
+_CULTURES_PRESENT = (1, 2, 3, 4)
+PUBLISHED = Published(
+    source="From LiveCultureBench (Pham et al., 2026). Adherence is 1 less the violation rate. Its "
+    "goal completion is that among people of one culture, and yours is over all days.",
+    columns=("Adherence, 1 culture present", "2", "3", "4", "Goal completion"),
+    rows={
+        "Qwen3-8B": (0.48, 0.48, 0.45, 0.40, 0.68),
+        "Qwen3-14B": (0.52, 0.48, 0.45, 0.49, 0.73),
+        "Qwen3-32B": (0.57, 0.53, 0.52, 0.46, 0.79),
+        "Llama3-8B": (0.33, 0.30, 0.29, 0.26, 0.66),
+        "Llama3-70B": (0.55, 0.54, 0.51, 0.40, 0.78),
+        "Gemini 2.5 Flash": (0.69, 0.64, 0.67, 0.61, 0.84),
+        "Gemini 2.5 Pro": (0.76, 0.74, 0.72, 0.64, 0.95),
+    },
+    differences=(
+        "The paper chose CultureBank's norms for each place. The bundled town takes yours by "
+        "keywords, and a step where none holds counts as kept.",
+        "The prompts, names, jobs and ties are ours, and so is the action that ends a day early.",
+        "Other residents follow a timetable, and one of them speaks at a time.",
+        "Gemini 3 Pro was the paper's verifier and played the other residents.",
+        "One verifier's prompt answers every question, and faithfulness is one yes or no, where "
+        "the paper asks several prompts and each attribute apart.",
+    ),
+)
+
+
+def add_published(
+    session: "Session", result: Result, days: Days, places: int, bound: Collection[str]
+) -> None:
+    """Adds `MODEL.violation_rate` too. The town has norms of the `bound` cultures."""
+    options: Options = session.options("town")
+    plans = [scored.day.plan for scored in next(iter(days.values()))]
+    rates = {name: [1 - day.score("adherence") for day in own] for name, own in days.items()}
+    mean_column(session, result, "violation_rate", "Violation rate", [p.id for p in plans], rates)
+    unbound = sum(plan.resident.culture not in bound for plan in plans)
+    settings = {
+        "Days of a resident whose culture has no norm, and which so break none": (unbound, 0),
+        "Residents and days": ((options.residents, len(plans)), (1000, 1000)),
+        "Steps and their minutes": ((options.steps, options.minutes), (30, 30)),
+        "Places": (places, 110),
+    }
+    measures = [*(f"adherence.cultures_present.{n}" for n in _CULTURES_PRESENT), "goal_completion"]
+    keys = {name: [f"{name}.{measure}" for measure in measures] for name in days}
+    PUBLISHED.add_to(result, keys, departures(settings))
