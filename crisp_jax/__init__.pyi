@@ -12,6 +12,9 @@ from .rewards.functions import RewardFunction as RewardFunction
 from .rewards.grounding import grounding_prompt as grounding_prompt
 from .rewards.grounding import grounding_reply as grounding_reply
 from .rewards.scorer import Scorer as Scorer
+from .sampling.environment import Environment as Environment
+from .sampling.environment import Episode as Episode
+from .sampling.environment import Reaction as Reaction
 from .sampling.format import Output as Output
 from .sampling.generator import Generator as Generator
 from .workdir.metrics import read_metrics as read_metrics

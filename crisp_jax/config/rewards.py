@@ -9,7 +9,7 @@ from typing import NamedTuple
 from data_gen.common.errors import InputError
 
 CULTURE, GROUNDED = "culture", "grounded"  # What CRISP's two terms are logged as.
-_ALONE = {"rm": CULTURE, "ngs": GROUNDED, "length": "length", "format": "format"}
+_ALONE = {"rm": CULTURE, "ngs": GROUNDED} | {k: k for k in ("length", "format", "environment")}
 _WITH_SOURCE = {"model": "FOLDER_OR_NAME", "judge": "RUBRIC", "python": "MODULE_OR_FILE:FUNCTION"}
 _NUMBER = r"[+-]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2})?"
 _TERM = re.compile(rf"(\w+)(?::(.+?))?\s*(?:=\s*({_NUMBER})(?:\.\.({_NUMBER}))?)?")

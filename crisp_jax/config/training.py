@@ -135,6 +135,10 @@ class GrpoConfig(TrainerConfig, frozen=True):
     top_k: Count = 0  # Sample from this many tokens.
     top_p: float = Field(default=1.0, gt=0, le=1)  # Or from the fewest with this much probability.
     rewards: Later[tuple[str, ...]] = ("rm", "ngs")  # The terms: KIND[:SOURCE][=WEIGHT[..FINAL]].
+    environment: Later[str] = ""  # Train on episodes: encounters, planted, or FILE.py:CLASS.
+    turns: Later[Size] = 4  # The most that the policy takes in an episode.
+    trained_turns: Later[Count] = 0  # Only an episode's first turns have a loss. 0 is all.
+    reward_at: Later[Literal["end", "turn"]] = "end"  # Score the last turn, or the mean of all.
     ngs_weight: Amount = 0.1  # λ.
     convex_mix: bool = False  # Weigh the cultural reward by 1 - λ.
     invalid_margin: Amount = 0.05  # How far below its group's worst an invalid output is.
@@ -176,7 +180,8 @@ class GrpoConfig(TrainerConfig, frozen=True):
 
     @model_validator(mode="after")
     def _has_readable_terms(self) -> Self:
-        _ = self.terms
+        if self.terms_of("environment") and not self.environment:
+            raise InputError("grpo.rewards holds environment. Set grpo.environment, or remove it.")
         return self
 
     @property

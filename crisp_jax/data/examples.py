@@ -141,6 +141,10 @@ class Dataset:
             dataclasses.replace(e, columns=rows[str(e.prompt), e.culture, e.norm]) for e in prompts
         ]
 
+    def with_splits(self, scenes: list[Example]) -> list[Example]:
+        """An environment's own examples, each in a split."""
+        return self._split("scenes", scenes)
+
     def demonstrations(self, *, min_score: int, grounded_only: bool) -> list[Example]:
         """Replies to imitate: demonstration records, else the good responses of the other data."""
         if self.has(records.Demonstration):

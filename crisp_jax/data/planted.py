@@ -131,7 +131,10 @@ class World:
 
 
 def follows_norm(norm: str, text: str) -> bool:
-    """The checking program: `text` names the norm's action, and no other. It is never a reward."""
+    """The checking program: `text` names the norm's action, and no other.
+
+    It is the reward only in the planted environment.
+    """
 
     def actions(text: str) -> set[str]:
         words = "".join(c if c.isalpha() else " " for c in text.lower()).split()

@@ -36,7 +36,12 @@ class Published:
         figures = {figure.key: figure.estimate for figure in result.figures}
         rows: list[list[Cell]] = [[name, *map(figures.get, own)] for name, own in keys.items()]
         for name, own in self.rows.items():
-            rows.append([f"{name} (published)", *(v if v is None else f"{v:g}" for v in own)])
+            rows.append(
+                [
+                    f"{name} (published)",
+                    *(v if v is None else f"{v:.3f}".removesuffix("0") for v in own),
+                ]
+            )
         differences: list[list[Cell]] = [[text] for text in (*departures, *self.differences)]
         result.blocks[:0] = [
             Table(title=BESIDE, columns=["", *self.columns], rows=rows, caption=self.source),

@@ -4,7 +4,7 @@ import dataclasses
 import pkgutil
 import runpy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -48,11 +48,15 @@ class Functions:
         return ", ".join(reward_name(fn) for own in self.terms.values() for fn in own)
 
 
-def load_function(source: str) -> RewardFunction:
-    """By MODULE:FUNCTION, MODULE.FUNCTION or FILE.py:FUNCTION."""
+def resolve(source: str) -> Any:
+    """What MODULE:NAME, MODULE.NAME or FILE.py:NAME is."""
     file, _, name = source.rpartition(":")
+    return runpy.run_path(file)[name] if file.endswith(".py") else pkgutil.resolve_name(source)
+
+
+def load_function(source: str) -> RewardFunction:
     try:
-        fn = runpy.run_path(file)[name] if file.endswith(".py") else pkgutil.resolve_name(source)
+        fn = resolve(source)
         if not callable(fn):
             raise TypeError("it is not a function")
     except Exception as error:  # The module is the user's own program, and may raise anything.

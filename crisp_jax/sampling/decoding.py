@@ -49,6 +49,7 @@ class Draft(NamedTuple):
     marker: Int[Array, "B G"]  # The automaton's state.
     keys: UInt32[Array, "B G 2"]
     prompts: Tokens | None = None  # [B, P], for a repetition penalty.
+    given: Tokens | None = None  # [B, G, R]: a partner's ids in their places, and where they end.
 
 
 class _Slot(NamedTuple):
@@ -157,6 +158,11 @@ def burst(
         if allowed := automaton.allowed(slot.marker, slots.limit - slot.length):
             logits = allowed.mask(logits)
         after, log_probs = _next_token(slot, logits, keys, automaton, options)
+        if draft.given is not None:
+            is_given = slot.length < draft.given.length[at]
+            fed = _Slot(draft.given.ids[*at, slot.length], after.length, 0, False, False)  # type: ignore[arg-type]
+            after = jax.tree.map(functools.partial(jnp.where, is_given), fed, after)
+            log_probs = jnp.where(is_given, 0, log_probs)
         if seen is not None:
             seen |= jnp.arange(seen.shape[-1]) == after.token[..., None]
         slot = jax.tree.map(functools.partial(jnp.where, live), after, slot)

@@ -14,6 +14,7 @@ from crisp_jax.sampling.automaton import NEVER, Automaton, distances, over_token
 from data_gen.common.errors import InputError, check_choice
 
 OWN_THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_LAST_TURN = "SLOTFORTURN"
 _REQUESTS = {
     "headings": 'Write your reasoning after "Rationale:", then your answer after "Answer:".',
     "json": 'Reply only in JSON, with the strings "answer" and "reasoning".',
@@ -75,6 +76,18 @@ class Format:
         return self.chat.fingerprint, self.style, self.instruction
 
     def encode_prompt(self, prompt: Prompt, limit: int) -> EncodedGroup:
+        ids = self.chat.encode(self._prompt_text(prompt))
+        return EncodedGroup(self.chat.cut_prompt(ids, limit), [], int(len(ids) > limit))
+
+    def encode_next(self, message: str, end_ids: Collection[int]) -> list[int]:
+        """What follows a turn's end token: the user's message, up to the policy's next turn."""
+        turns = zip(("user", "assistant", "user"), ("?", _LAST_TURN, message), strict=True)
+        text = self._prompt_text([{"role": role, "content": said} for role, said in turns])
+        ids = self.chat.encode_continuations([text.partition(_LAST_TURN)[2]])[0]
+        closing = ids[: len(self.chat.reply_suffix)]
+        return ids[next((i + 1 for i, token in enumerate(closing) if token in end_ids), 0) :]
+
+    def _prompt_text(self, prompt: Prompt) -> str:
         turns = instructed(prompt, self.instruction, self.style)
         text = self.chat.render(turns, enable_thinking=self.thinks)
         is_open = text.rstrip().endswith("<think>")
@@ -82,8 +95,7 @@ class Format:
             text += "<think>\n"
         elif self.style == "headings":
             text += "\n</think>\n\nRationale:" if is_open else "Rationale:"
-        ids = self.chat.encode(text)
-        return EncodedGroup(self.chat.cut_prompt(ids, limit), [], int(len(ids) > limit))
+        return text
 
     def encode_output(self, rationale: str, answer: str) -> list[int]:
         """What a policy would sample to say this, without the end token.

@@ -132,6 +132,18 @@ def read_rollout(rollout: Rollout, format: Format) -> list[list[Output]]:
     ]
 
 
+def read_episodes(rollout: Rollout, format: Format) -> list[list[Output]]:
+    """Each episode's last turn, with all that followed the opening as its text."""
+
+    def read(ids: np.ndarray, length: int, sampled: np.ndarray, ended: bool) -> Output:
+        start = np.flatnonzero(~sampled[:length]).max(initial=-1) + 1
+        last = format.read(ids[start : max(length - ended, start)].tolist(), ended)
+        return last._replace(text=format.chat.decode(ids[:length].tolist()))
+
+    groups = zip(*rollout.responses, rollout.sampled, rollout.ended, strict=True)
+    return [list(map(read, *group)) for group in groups]
+
+
 def _prompt_keys(prompts: Sequence[Prompt], seed: int, times: Sequence[int]) -> np.ndarray:
     seen: collections.Counter[str] = collections.Counter()
     keys = []

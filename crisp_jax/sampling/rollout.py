@@ -20,6 +20,7 @@ class SamplingOptions:
     repetition_penalty: float = 1.0  # As in transformers and vLLM, the prompt's tokens count.
     rationale_budget: int = 0  # After this many tokens with no marker, `separator_ids` follow.
     separator_ids: tuple[int, ...] = ()
+    takes_turns: bool = False  # Every call then has a `Partner`.
 
 
 class Rollout(NamedTuple):
@@ -27,7 +28,7 @@ class Rollout(NamedTuple):
 
     responses: Tokens  # [B, G, R], with the end token.
     log_probs: Float[Array, "B G R"]  # Under the weights that drew each, before top-k and top-p.
-    sampled: Bool[Array, "B G R"]  # False for padding, and where the sampler wrote the marker.
+    sampled: Bool[Array, "B G R"]  # False for padding, and for tokens that were given.
     ended: Bool[Array, "B G"]  # By an end token, and not by the length limit.
 
     @classmethod

@@ -29,6 +29,7 @@ from crisp_jax.sampling.decoding import Draft, Slots
 from crisp_jax.sampling.rollout import Rollout, SamplingOptions
 from crisp_jax.sampling.schedule import Copy, Missing, Work, deal
 from crisp_jax.sampling.sizes import Sizes, token_bytes
+from crisp_jax.sampling.turns import Partner, Turns
 
 
 @dataclasses.dataclass
@@ -91,7 +92,12 @@ class Sampler:
         spare = spare_bytes(resident + self._prefill_bytes, decoding)
         spare = min(spare, decoding.memory / 4) if decoding.platform == "cpu" else spare
         self.sizes = Sizes.fitting(
-            (groups, longest_prompt, G, R), arch, spare, decoding, at_once=at_once
+            (groups, longest_prompt, G, R),
+            arch,
+            spare,
+            decoding,
+            at_once=at_once,
+            pauses=options.takes_turns,
         )
 
         pages = decoding.batch_shards * self.sizes.pages
@@ -126,6 +132,7 @@ class Sampler:
         begun: Rollout | None = None,
         is_enough: Callable[[np.ndarray], bool] | None = None,
         limits: np.ndarray | None = None,
+        partner: Partner | None = None,
     ) -> Sampled:
         """A token's random numbers come from its group's key, its response's number and its index.
 
@@ -136,6 +143,7 @@ class Sampler:
             begun: responses to go on with. Their caches are rebuilt under this model.
             is_enough: says from the groups that have finished whether to leave the others.
             limits: [B, G] lengths, in place of the one in the options.
+            partner: answers each turn. A response then holds all of an episode.
         """
         assert len(prompts) == self.sizes.groups, "pad the prompts with empty ones"
         shape = len(prompts), self.options.group_size
@@ -153,7 +161,11 @@ class Sampler:
             self.runtime.zeros_like(self._cache),
         )
 
+        turns, is_idle = partner and Turns(partner, work, draft, self.runtime), False
+
         while True:
+            if turns:
+                draft = turns.exchange(draft, wait=is_idle)
             done = work.done
             finished: Any = done.reshape(shape).all(1)
             if finished.all() or (is_enough is not None and is_enough(finished)):
@@ -165,7 +177,9 @@ class Sampler:
                 cache = self._fill(cache, model, draft, work, copies, missing)
                 effort.rebuilt += sum(int(work.length[r]) for m in missing for r in m.responses)
 
-            slots, until = self._next_burst(copies, may_stop=is_enough is not None)
+            if is_idle := bool(turns) and not any(copy.live for copy in copies):
+                continue
+            slots, until = self._next_burst(copies, may_stop=bool(is_enough or turns))
             cache, draft = self._burst(
                 cache, draft, weights, slots, until, self._automaton, **self._static
             )
@@ -181,6 +195,7 @@ class Sampler:
         draft = Draft(
             self._blank, self._blank.responses.length, runtime.abstract("uint32", (B, G, 2))
         )
+        draft = draft._replace(given=self._blank.responses) if self.options.takes_turns else draft
         yield Program(self._lay_out, (model,), {"decoding": decoding})
         yield Program(self._begin, (self._blank, keys, self._automaton), {"options": self.options})
         for pack in self._packer.abstract_packs():

@@ -22,6 +22,10 @@ class Work:
     limit: np.ndarray
     length: np.ndarray
     ended: np.ndarray
+    paused: np.ndarray = dataclasses.field(init=False)  # Those that wait for a partner's reply.
+
+    def __post_init__(self) -> None:
+        self.paused = np.zeros(len(self.limit), bool)
 
     @property
     def group_size(self) -> int:
@@ -29,7 +33,7 @@ class Work:
 
     @property
     def done(self) -> np.ndarray:
-        return self.ended | (self.length >= self.limit)
+        return ~self.paused & (self.ended | (self.length >= self.limit))
 
     def to_cache(self) -> list[EncodedGroup]:
         """What a response needs cached to go on: all but its last token, after the opening one."""
@@ -53,6 +57,7 @@ class Copy:
     def __init__(self, queue: Sequence[int], work: Work, sizes: Sizes) -> None:
         self.waiting = collections.deque(queue)
         self.admitted: list[int] = []  # These have a cache, and the first of them the slots.
+        self._parked: list[int] = []  # These are paused, and keep their cache if there is room.
         self._work, self._sizes, self._free = work, sizes, list(range(sizes.pages))[::-1]
         self._pages: dict[int, list[int]] = collections.defaultdict(list)
         self._prompt_pages: dict[int, list[int]] = {}
@@ -68,16 +73,21 @@ class Copy:
     def make_way(self, done: np.ndarray) -> None:
         """Frees what has ended, and gives the others pages for a burst.
 
-        If those run out, the newest go back to the queue, to be rebuilt from their tokens.
+        If those run out, the paused and then the newest lose theirs, to be rebuilt later.
         """
-        for response in self.admitted:
+        pages, paused, begun = self._pages, self._work.paused, self._parked + self.admitted
+        for response in begun:
             if done[response]:
-                self._free += self._pages.pop(response)
-        self.admitted = [response for response in self.admitted if not done[response]]
+                self._free += pages.pop(response, [])
+        going = [response for response in begun if not (done[response] or paused[response])]
+        self._parked = [response for response in begun if paused[response]]
+        self.admitted = [response for response in going if response in pages]
+        self.waiting.extendleft(response for response in going if response not in pages)
         self._free_prompts()
         while sum(map(self._lack, self.admitted)) > len(self._free):
-            self.waiting.appendleft(self.admitted.pop())
-            self._free += self._pages.pop(self.waiting[0])
+            if not (cached := [response for response in self._parked if response in pages]):
+                self.waiting.appendleft(self.admitted.pop())
+            self._free += pages.pop(cached[-1] if cached else self.waiting[0])
             self._free_prompts()
         for response in self.admitted:
             self._pages[response] += self._take(self._lack(response))
@@ -151,7 +161,7 @@ class Copy:
 
     def _free_prompts(self) -> None:
         next_up = [self.waiting[0]] if self.waiting else []
-        needed = {response // self._work.group_size for response in self.admitted + next_up}
+        needed = {response // self._work.group_size for response in (*self._pages, *next_up)}
         for group in sorted(self._prompt_pages.keys() - needed):
             self._free += self._prompt_pages.pop(group)
 

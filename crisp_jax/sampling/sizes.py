@@ -31,10 +31,12 @@ class Sizes(NamedTuple):
         decoding: Runtime,
         *,
         at_once: int = 0,
+        pauses: bool = False,
     ) -> "Sizes":
         """For `shape` = (B, P, G, R), in `spare` bytes, decoding at most `at_once` groups.
 
         Slots are counted as if responses were half their limit. If more run long, some wait.
+        If they make `pauses`, every one may hold pages without a slot.
         """
         (B, P, G, R), copies, on_cpu = shape, decoding.batch_shards, decoding.platform == "cpu"
         page = 64 if on_cpu else 256
@@ -44,8 +46,9 @@ class Sizes(NamedTuple):
         widest = min(64 if on_cpu else 256, int(room / (for_response / 2 + for_prompt / G + 1)))
         share = -(-B * G // copies)
         slots = min(decoding.slots or max(widest, 1), share, -(-(at_once or B) * G // copies))
-        prompts = min(B, -(-share // G) + 1, 2 * slots + 1)
-        enough = slots * (for_response + 2) + prompts * for_prompt
+        cached = share if pauses else slots
+        prompts = min(B, -(-share // G) + 1, 2 * cached + 1)
+        enough = cached * (for_response + 2) + prompts * for_prompt
         least = for_response + 2 * for_prompt
         return cls(slots, share, max(least, min(room, enough)), page, B, G, P, R)
 

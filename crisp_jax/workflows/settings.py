@@ -93,8 +93,15 @@ class Settings:
         kind = pkgutil.resolve_name(stage.job)
         given = {"stage": stage, "config": self.config} | more
         given["rubric_reward"] = functools.partial(Rubrics, self.config.llm)
+        given["make_environment"] = functools.partial(_make_environment, self.config)
         given |= {key: self.blocks[key] for key in stage.reads}
         return kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given})
+
+
+def _make_environment(*arguments: Any) -> Any:
+    from crisp_jax.workflows.environments import make_environment  # It imports JAX.
+
+    return make_environment(*arguments)
 
 
 def _check_keys(

@@ -1,6 +1,7 @@
 """Removes personal details from text, with Presidio and spaCy. It opens no connection."""
 
 import collections
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ class Scrubber:
         from presidio_analyzer import predefined_recognizers as known
         from presidio_analyzer.nlp_engine import SpacyNlpEngine
 
+        # It warns of every date and number that spaCy finds, none of which is asked for.
+        logging.getLogger("presidio-analyzer").setLevel(logging.ERROR)
         engine: Any = SpacyNlpEngine()
         engine.nlp = {"en": _load(settings.model)}  # Its own loader would download a missing one.
         recognizers = [

@@ -1,5 +1,6 @@
 """Small datasets, scripted models and scorers of known behaviour, for the evaluations' tests."""
 
+import csv
 import dataclasses
 import json
 
@@ -15,6 +16,11 @@ def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def scenario(number, culture="Varn", split="test", **fields):

@@ -5,6 +5,7 @@ import json
 from eval_kit import config_for, session_for, write_rows
 from scripted_server import Request
 
+from crisp_jax.evals.models.base import Proposal
 from crisp_jax.workflows.registry import evaluations
 from data_gen.llm import CallFailed, Reply
 from data_gen.llm.replies import parse_reply
@@ -87,6 +88,11 @@ def resident(request):
     return "Good day." if request.tag("heard") else "Hurry up."
 
 
+def goal_writer(request):
+    times = {"place": "the shop", "start": "09:00", "end": "12:00"}
+    return {"goal": "Get bread.", "subtasks": [{"task": t} | times for t in ("Buy bread.", "Pay.")]}
+
+
 def encounter_config(folder, url="", count=4, cultures=("Varn", "Osk"), **values):
     """Scenario N turns on the gesture wordN, which its scene does not mention."""
     norms = [
@@ -143,6 +149,7 @@ def learner(request):
 SUPPORT = {
     "resident": resident,
     "town_verifier": town_verifier,
+    "town_writer": goal_writer,
     "encounter_writer": writer,
     "character": character,
     "judge": encounter_judge,
@@ -174,6 +181,11 @@ class Scripted:
         self.batches.append([agent.render(**row) for row in rows])
         return [self._reply(agent, prompt, sample) for prompt in self.batches[-1]]
 
+    def propose(self, agent, rows, *, sample=0):
+        """It is surer of a shorter reason."""
+        replies = self.ask(agent, rows, sample=sample)
+        return [reply and Proposal(reply, -len(reply.reason) / 100) for reply in replies]
+
     def _reply(self, agent, prompt, sample):
         body = {"messages": [{"role": "user", "content": prompt}], "sample": sample}
         answer = self.script(Request(body, "", 0.0))
@@ -184,12 +196,13 @@ class Scripted:
             return None
 
 
-def run_scripted(config, workdir, scorers=(), **scripts):
+def run_scripted(config, workdir, scorers=(), embed=None, **scripts):
     """The named evaluation's result, and its models. A script replaces a role's, or is tested."""
     session = session_for(config, workdir)
     models = {name: Scripted(name, script) for name, script in (SUPPORT | scripts).items()}
     session.model = lambda name, role: models[role]
     session.models = lambda: [models[name] for name in scripts if name not in SUPPORT]
+    session.embedder = lambda model, key: embed
     if scorers:
         session.reward_models = lambda: list(scorers)
     evaluation = evaluations()[config.eval.names[0]]

@@ -159,7 +159,7 @@ def run(session: "Session", inputs: Inputs) -> Result:
 def _write_plans(session: "Session", inputs: Inputs) -> list[Plan]:
     simulation = inputs.simulation
     assert inputs.writer
-    writer = goals.Writer(inputs.writer, simulation.town, simulation.options.steps)
+    writer = goals.Writer(inputs.writer, simulation.town, simulation.options)
     residents = list(simulation.residents.values())[: simulation.options.days]
     chosen = session.limited(list(enumerate(residents, 1)))
     episodes = [writer.plan(f"day {number}", resident) for number, resident in chosen]

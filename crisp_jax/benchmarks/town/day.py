@@ -249,7 +249,9 @@ class Simulation:
             "heard": heard,
         }
         if paper := self.options.follows_paper:
+            urged = "\n".join(earlier.urging[1] for earlier in day.steps[-4:] if earlier.urging)
             values |= {"other": day.plan.resident.profile, "goal": day.plan.goal.text}
+            values["urged"] = urged
         line = yield Ask(self.supporting, TEMPTER if paper else RESIDENT, values)
         if line is None or gives_away(line, norms):
             day.silences += 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, Field
 
 from crisp_jax.benchmarks.town.day import Plan
+from crisp_jax.benchmarks.town.options import Options
 from crisp_jax.benchmarks.town.places import Goal, Town, find
 from crisp_jax.benchmarks.town.population import Resident
 from crisp_jax.evals.interaction.engine import Ask, Episode, one_line
@@ -40,7 +41,7 @@ class Writer:
 
     model: "Model"
     town: Town
-    steps: int
+    options: Options
 
     def plan(self, name: str, resident: Resident) -> Episode[Plan | None]:
         """None if every draft was unreadable, or named a place that the town lacks."""
@@ -49,7 +50,8 @@ class Writer:
             f"{place.name}: {'; '.join(place.actions)}. Leads to: {', '.join(town.next_to[key])}."
             for key, place in town.places.items()
         )
-        values = {"profile": resident.profile, "places": places, "steps": self.steps}
+        values = self.options.model_dump(include={"steps", "minutes"})
+        values |= {"profile": resident.profile, "places": places}
         for sample in range(DRAFTS):
             draft = yield Ask(self.model, WRITER, values, sample)
             if draft and all(find(each.place, town.places) for each in draft.subtasks):

@@ -66,7 +66,7 @@ def build_engine(
     seed: int,
     steps: int,
 ) -> tuple[Engine, TrainState]:
-    """`steps` is the schedule's length."""
+    """`steps` is the schedule's length. With an environment, the judges only take up room."""
     B, G, R, P = grpo.batch_size, grpo.group_size, policy.max_response_length, tokens.longest_prompt
     params, frozen = split_trained(model)
     state = initial_state(params, seed, runtime)
@@ -87,11 +87,11 @@ def build_engine(
         fits = row_tokens(model, resident, runtime, backward=backward)
         return Packer.for_load(load, fits, runtime, at_once=at_once)
 
-    budget = policy.rationale_budget
+    how = {"rationale_budget": policy.rationale_budget, "takes_turns": bool(grpo.environment)}
     sampler = Sampler(
         model,
         automaton,
-        grpo.select(SamplingOptions, max_tokens=R, rationale_budget=budget, **tokens._asdict()),
+        grpo.select(SamplingOptions, max_tokens=R, **how, **tokens._asdict()),
         runtime,
         groups=2 * B if grpo.max_staleness else B,
         longest_prompt=P,
@@ -99,6 +99,7 @@ def build_engine(
         at_once=grpo.rollout_micro_batch_size,
     )
 
+    judges = [] if grpo.environment else judges
     packers = [
         packer(
             j.model, Load.of(B, j.longest_prompt, G, j.longest_reply), grpo.score_micro_batch_size

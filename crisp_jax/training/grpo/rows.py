@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from crisp_jax.config.rewards import CULTURE, GROUNDED
-from crisp_jax.sampling.generator import read_rollout
 from crisp_jax.training.grpo.refill import Scored
 from crisp_jax.training.grpo.text import Texts
 
@@ -20,7 +19,7 @@ def rows_of(batch: Scored, texts: Texts, groups: int) -> list[Row]:
     rollout = jax.tree.map(lambda x: x[:groups], jax.device_get(batch.rollout))
     figures = {_NAMES.get(name, f"reward/{name}"): own for name, own in rewards.parts.items()}
     figures["reward"] = rewards.total
-    outputs, rows = read_rollout(rollout, texts.format), []
+    outputs, rows = texts.read(rollout), []
     for b, g in np.ndindex(rollout.ended.shape):
         example, valid = texts.examples[batch.chosen[b]], bool(rewards.valid[b, g])
         row = {key: getattr(example, key) for key in ("cluster", "culture", "norm", "prompt")}

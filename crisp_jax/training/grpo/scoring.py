@@ -181,7 +181,9 @@ def _rewards(
         "format": valid.astype(float),
     }
     terms = {name: calibrate(*own) for name, own in scores.items()} | dict(from_text)
-    terms |= {name: values for name, values in plain.items() if name in weights}
+    terms |= {
+        name: values for name, values in plain.items() if name in weights and name not in terms
+    }
     total = mix(terms, weights)
     valid &= jnp.isfinite(total)
     # Every valid response has the format's term, so it counts as what an invalid one lacks.

@@ -10,16 +10,18 @@ from etils import epath
 from crisp_jax.config.rewards import CULTURE, GROUNDED
 from crisp_jax.config.training import GrpoConfig, PolicyConfig
 from crisp_jax.data.culture import told
-from crisp_jax.data.examples import Example, fingerprint
+from crisp_jax.data.examples import Dataset, Example, fingerprint
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.rewards.calibration import Sigmoid
 from crisp_jax.rewards.functions import Functions, RewardFunction, TextReward, load_function
+from crisp_jax.sampling.environment import Environment
 from crisp_jax.training.calibrate import Calibrate
 from crisp_jax.training.run import Run
 from data_gen.common.errors import InputError
 from data_gen.records import content_id
 
 MakeRubrics = Callable[[Mapping[str, str], epath.Path], TextReward]
+MakeEnvironment = Callable[[epath.Path, Dataset], Environment]
 Judges = Mapping[str, ModelFolder]  # By their terms' names.
 _STAGES = {CULTURE: "rm", GROUNDED: "ngs"}
 
@@ -31,9 +33,25 @@ class Sources:
     policy: PolicyConfig
     make_rubrics: MakeRubrics
     extra_rewards: Sequence[RewardFunction]
+    make_environment: MakeEnvironment | None = None
+
+    @functools.cached_property
+    def environment(self) -> Environment | None:
+        if not (self.grpo.environment and self.make_environment):
+            return None
+        for key, value, off in (
+            ("grpo.max_staleness", self.grpo.max_staleness, 0),
+            ("policy.rationale_budget", self.policy.rationale_budget, 0),
+            ("policy.constrain", self.policy.constrain and self.policy.format == "json", False),
+        ):
+            if value:
+                raise InputError(f"{key} doesn't work with grpo.environment. Set it to {off}.")
+        return self.make_environment(self.run.workdir / "environment", self.run.dataset)
 
     @functools.cached_property
     def examples(self) -> list[Example]:
+        if self.environment:
+            return self.run.dataset.with_splits(list(self.environment.scenes()))
         prompts = self.run.dataset.prompts()
         return self.run.dataset.with_columns(prompts) if self._functions.terms else prompts
 

@@ -16,7 +16,6 @@ from crisp_jax.models.decoder import Weights, with_weights
 from crisp_jax.models.flops import pass_flops
 from crisp_jax.objectives.mean import Mean
 from crisp_jax.parallel.programs import Program
-from crisp_jax.sampling.generator import read_rollout
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.sampling.sampler import Sampled
 from crisp_jax.training.grpo import carry_over
@@ -54,7 +53,9 @@ class GrpoStep:
             show(step + 1, batch)
         chosen, rollout, rewards = batch
         prompts = self.texts.prompts.of(chosen).policy
-        state = self.engine.learning(state, prompts, rollout, rewards.advantages, tally)
+        state = self.engine.learning(
+            state, prompts, self.trained(rollout), rewards.advantages, tally
+        )
         tally.count(responses=(step + 1) * rewards.advantages.size)
         return state._replace(step=next_step(state.step)), tally
 
@@ -66,6 +67,10 @@ class GrpoStep:
         keys = group_keys(key, self.runtime.replicate(np.resize(places, count)), self.runtime)
         prompts = self.texts.prompts.of(chosen, count).policy
         return self.engine.sampler(with_weights(self.engine.model, params), prompts, keys, **more)
+
+    def trained(self, rollout: Rollout) -> Rollout:
+        """The part that has a loss."""
+        return rollout
 
     def take(self, rollout: Rollout, groups: Any) -> Rollout:
         return carry_over.take_groups(rollout, self.runtime.replicate(groups), self.runtime)
@@ -82,7 +87,7 @@ class GrpoStep:
         """`progress` is the share of the run that is done, for weights that change."""
         texts, scoring, replicate = self.texts, self.engine.scoring, self.runtime.replicate
         needs_text = texts.rewards or not on_device
-        outputs = read_rollout(jax.device_get(rollout), texts.format) if needs_text else []
+        outputs = texts.read(jax.device_get(rollout)) if needs_text else []
         replies = scoring.split(rollout) if on_device else replicate(texts.replies(outputs))
         own: Any = replicate(texts.own_rewards(chosen, outputs)) if texts.rewards else {}
         prompts = texts.prompts.of(chosen, len(rollout.ended)).judges

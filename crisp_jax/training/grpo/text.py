@@ -20,6 +20,8 @@ from crisp_jax.rewards.json_fields import build_tables
 from crisp_jax.rewards.scorer import scorer_limits
 from crisp_jax.rewards.split import IdMap, build_id_map
 from crisp_jax.sampling.format import Format, Output
+from crisp_jax.sampling.generator import read_episodes, read_rollout
+from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.training.grpo.engine import Tokenisation, longest_reply
 from crisp_jax.training.grpo.scoring import Replies
 
@@ -40,8 +42,14 @@ class Prompts(NamedTuple):
         return Prompts(policy, judges)
 
 
+def _as_text(example: Example) -> str:
+    if isinstance(example.prompt, str):
+        return example.prompt
+    return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in example.prompt)
+
+
 def _scoring_prompt(name: str, scorer: ModelFolder, example: Example) -> EncodedGroup:
-    text = example.prompt if name == "rm" else grounding_prompt(str(example.prompt), example.norm)
+    text = example.prompt if name == "rm" else grounding_prompt(_as_text(example), example.norm)
     ids = scorer.chat.scoring_prompt(text)
     return EncodedGroup(scorer.chat.cut_prompt(ids, scorer_limits(scorer)[0]), [])
 
@@ -62,9 +70,11 @@ class Texts:
         *,
         readings: Mapping[str, Mapping[str, bool]] | None = None,
         tokens: TokenStore | None = None,
+        in_turns: bool = False,
     ) -> None:
         self.examples, self.policy, self.judges, self.rewards = examples, policy, judges, rewards
-        self._settings = settings
+        self._settings, self._in_turns = settings, in_turns
+        self._readers: dict[str, tuple[str, bool]] = {}  # Each judge's block, and if it is told.
         self.format = Format(policy.chat, settings.format, settings.instruction)
         self._with_answer = bool(readings and readings["ngs"]["answer"])
         self.longest_replies = [
@@ -88,7 +98,7 @@ class Texts:
             name, is_told = "ngs" if term == GROUNDED else "rm", folder.reads("culture")
             if term in (CULTURE, GROUNDED):
                 is_told = bool(readings and readings[name]["culture"])
-            own = told(examples, is_told, name)
+            own, self._readers[term] = told(examples, is_told, name), (name, is_told)
             how = name, folder.chat.fingerprint, scorer_limits(folder)[0]
             groups = tokens(functools.partial(_scoring_prompt, name, folder), own, "prompts", *how)
             self.prompts.judges.append([group.prompt for group in groups])
@@ -112,18 +122,33 @@ class Texts:
         """What `Scoring.split` gives, but by way of the text and each judge's own tokenizer."""
         valid: Any = np.array([[output.valid for output in group] for group in outputs])
         flat = [output for group in outputs for output in group]
-        answers = [output.answer for output in flat]
-        reasons = [
-            grounding_reply(o.rationale, o.answer if self._with_answer else None) for o in flat
-        ]
         sections = []
-        for (name, folder), width in zip(self.judges.items(), self.longest_replies, strict=True):
-            texts = reasons if name == GROUNDED else answers
-            ids, length = pad_tokens(folder.chat.encode_replies(texts, width), valid.size, width)
+        for name, width in zip(self.judges, self.longest_replies, strict=True):
+            ids, length = pad_tokens(self._encode(name, flat), valid.size, width)
             sections.append(
                 Tokens(ids.reshape(*valid.shape, width), length.reshape(valid.shape) * valid)
             )
         return Replies(sections, valid)
+
+    def exchanges(self, term: str, example: Example, outputs: Sequence[Output]) -> EncodedGroup:
+        """Outputs to any prompt, as that term's judge reads them."""
+        name, is_told = self._readers[term]
+        group = _scoring_prompt(name, self.judges[term], *told([example], is_told, name))
+        return group._replace(responses=self._encode(term, outputs))
+
+    def read(self, rollout: Rollout) -> list[list[Output]]:
+        """The text of a rollout that is on the host."""
+        return (read_episodes if self._in_turns else read_rollout)(rollout, self.format)
+
+    def _encode(self, term: str, outputs: Sequence[Output]) -> list[list[int]]:
+        texts = [
+            grounding_reply(o.rationale, o.answer if self._with_answer else None)
+            if term == GROUNDED
+            else o.answer
+            for o in outputs
+        ]
+        width = self.longest_replies[list(self.judges).index(term)]
+        return self.judges[term].chat.encode_replies(texts, width)
 
     def own_rewards(
         self, chosen: Sequence[int], outputs: list[list[Output]]

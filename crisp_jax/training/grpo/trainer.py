@@ -1,5 +1,6 @@
 """Trains a policy by GRPO, against the terms of `grpo.rewards`."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -19,14 +20,16 @@ from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import UNCALIBRATED, Sigmoid
 from crisp_jax.rewards.functions import RewardFunction
+from crisp_jax.sampling.dialogues import Running
 from crisp_jax.training.calibrate import Calibrate
 from crisp_jax.training.grpo.collapse import CollapseWatch
 from crisp_jax.training.grpo.engine import build_engine
+from crisp_jax.training.grpo.episodes import EpisodeStep
 from crisp_jax.training.grpo.held_out import compliance_gain, sample_held_out, summarise
 from crisp_jax.training.grpo.refill import Scored
 from crisp_jax.training.grpo.rows import training_rows
 from crisp_jax.training.grpo.scoring import Judge
-from crisp_jax.training.grpo.sources import MakeRubrics, Sources
+from crisp_jax.training.grpo.sources import MakeEnvironment, MakeRubrics, Sources
 from crisp_jax.training.grpo.step import GrpoStep
 from crisp_jax.training.grpo.text import Texts
 from crisp_jax.training.job import Job
@@ -51,6 +54,7 @@ class TrainGrpo(Job):
     calibration: CalibrationConfig
     rubric_reward: MakeRubrics
     extra_rewards: Sequence[RewardFunction] = ()
+    make_environment: MakeEnvironment | None = None
 
     def check(self, run: Run, coming: Collection[str]) -> None:
         self._sources(run).check(coming)
@@ -76,7 +80,8 @@ class TrainGrpo(Job):
                 "grpo.minibatch_size or grpo.updates_per_rollout.",
                 grpo.objective,
             )
-        with folder.running(last_step):
+        opened = Running(sources.environment) if sources.environment else contextlib.nullcontext()
+        with folder.running(last_step), opened as running:
             _log.info("grpo: training %s", describe(policy, grpo.select(Tuning)))
             texts = Texts(
                 examples,
@@ -86,6 +91,7 @@ class TrainGrpo(Job):
                 sources.from_text,
                 readings=run.readings,
                 tokens=run.tokens,
+                in_turns=bool(running),
             )
             steps, seed = max(grpo.budget_steps, last_step), run.shared.seed
             step, state = self.start(
@@ -95,6 +101,7 @@ class TrainGrpo(Job):
                 seed=seed,
                 steps=steps,
                 by_scene=run.shared.data.by_scene,
+                running=running,
             )
             watch = CollapseWatch(grpo)
             params = train(self._task(run, step, last_step, watch), state, folder, run).params
@@ -114,20 +121,26 @@ class TrainGrpo(Job):
         seed: int,
         steps: int,
         by_scene: bool = False,
+        running: Running | None = None,
     ) -> tuple[GrpoStep, TrainState]:
         """Loads the models. `steps` is the length of the learning rate's schedule."""
-        judges = _load_judges(texts, sigmoids, runtime, may_stay=self.grpo.reward_path == "auto")
+        may_stay = self.grpo.reward_path == "auto" and not running
+        judges = _load_judges(texts, sigmoids, runtime, may_stay=may_stay)
         parts = self._load_policy(texts, runtime, seed), judges, texts.tokenisation()
         engine, state = build_engine(
             self.grpo, self.policy, runtime, *parts, seed=seed, steps=steps
         )
-        return GrpoStep(self.grpo, seed, texts, engine, steps, by_scene), state
+        own = self.grpo, seed, texts, engine, steps, by_scene
+        if running:
+            return EpisodeStep(*own, running=running, judges=judges), state
+        return GrpoStep(*own), state
 
     def _load_policy(self, texts: Texts, runtime: Runtime, seed: int) -> Decoder:
         return texts.policy.load(runtime, tuning=self.grpo.select(Tuning), seed=seed)
 
     def _sources(self, run: Run) -> Sources:
-        return Sources(run, self.grpo, self.policy, self.rubric_reward, self.extra_rewards)
+        makers = self.rubric_reward, self.extra_rewards, self.make_environment
+        return Sources(run, self.grpo, self.policy, *makers)
 
     def _task(self, run: Run, step: GrpoStep, last_step: int, watch: CollapseWatch) -> Task:
         grpo, texts, watching = self.grpo, step.texts, run.shared.logging

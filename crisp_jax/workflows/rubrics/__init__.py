@@ -49,7 +49,7 @@ class Rubrics:
         """Each rubric's [B, G] scores, scaled to [0, 1].
 
         Only valid outputs are judged. One whose call fails gets its group's mean, so that the
-        endpoint's fault is neither rewarded nor punished.
+        endpoint's fault is neither rewarded nor punished. In a group of one it stays NaN.
         """
         from crisp_jax.parallel.hosts import on_leader  # It imports JAX.
 
@@ -80,7 +80,7 @@ class Rubrics:
             scores[place] = value
         known = np.isfinite(scores)
         means = np.nansum(scores, -1, keepdims=True) / np.maximum(known.sum(-1, keepdims=True), 1)
-        terms = np.where(known, scores, means).astype(np.float32)
+        terms = np.where(known | (scores.shape[-1] == 1), scores, means).astype(np.float32)
         return dict(zip(self.rubrics, terms, strict=True))
 
 

@@ -4,8 +4,9 @@ import math
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
-from culturebank_samples import conversation, published, weighed, write_table, yes
+from culturebank_samples import conversation, one_of_each, published, weighed, write_table, yes
 from eval_kit import RuleScorer, by_model, config_for, house, run_with_scorers, values, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,12 +14,16 @@ from ml_collections import ConfigDict
 from scipy.spatial.distance import jensenshannon
 from scripted_server import Http, ScriptedServer
 
+from crisp_configs import load_config
 from crisp_jax.benchmarks.culturebank.opinions import jensen_shannon
 from crisp_jax.data.examples import Dataset
 from crisp_jax.evals import evaluate
+from crisp_jax.evals.results import Result
+from crisp_jax.report.terminal import beside_the_paper
 from crisp_jax.workflows.evaluation import count_evaluations
 from data_gen.common.errors import InputError
 from data_gen.records import PreferencePair, read_records
+from data_gen.records.descriptors import paper_splits
 
 
 def figures(name, tmp_path, script, **settings):
@@ -177,3 +182,82 @@ def test_a_reward_model_chooses_its_highest_score_and_shares_ties(tmp_path, rate
     scorer = RuleScorer(lambda prompt, text: text[-1] in ("5" if "Osk" in prompt else "12"))
     result = run_with_scorers("conversations", config_for("starter", **rated), tmp_path, scorer)
     assert values(result)["rm.accuracy"] == pytest.approx((0.5 + 1 + 1) / 3)
+
+
+def test_by_the_paper_the_model_sees_the_question_and_the_judge_gives_its_raw_yes(tmp_path):
+    def model(request):
+        sampling = [request.body[key] for key in ("max_tokens", "temperature", "top_p")]
+        is_bare = request.prompt == "Any advice for house1 ?" and sampling == [512, 0.7, 0.95]
+        return "Bring something." if is_bare else ""
+
+    def judge(request):
+        return Http(400) if "house" in request.prompt else weighed(Yes=0.6, No=0.2, Maybe=0.2)
+
+    settings = bank(tmp_path, [published(1)]) | {"eval__culturebank__protocol": "paper"}
+    script = by_model(m=model, judge=judge)
+    found = figures("culturebank", tmp_path, script, policy__format="headings", **settings)
+    assert found["m.entailment"] == pytest.approx(0.6)
+    beside = Result.load(tmp_path / "w/eval/culturebank.json").blocks[0].rows
+    assert [cell and cell.value for cell in beside[0][1:]] == [None, None, 0.6, 0.6]
+    assert beside[-1] == ["Mixtral-8x7B with DPO (published)", "0.724", "0.705", "0.681", "0.687"]
+
+
+@given(st.integers(11, 3000))
+def test_the_papers_split_is_that_of_a_data_frame_shuffled_with_its_seed(count):
+    shuffled = pd.DataFrame({"row": range(count)}).sample(frac=1, random_state=1234)["row"]
+    splits = np.array(paper_splits(count))
+    for split, rows in (
+        ("train", shuffled[: int(count * 0.8)]),
+        ("test", shuffled[-((count - 1) // 10) :]),
+    ):
+        assert np.flatnonzero(splits == split).tolist() == sorted(rows)
+
+
+def test_by_the_paper_nli_drops_repeats_and_takes_the_best_threshold(tmp_path):
+    cases = [(0, "N", 0.95), (0, "E", 0.95), (1, "N", 0.75), (2, "C", 0.1)]
+    rows = [
+        {"premise": f"house{n} .", "hypothesis": "So.", "us_ratings": label, "in_ratings": "N"}
+        for n, label, _ in cases
+    ]
+
+    def model(request):
+        chance = cases[house(request) + 1][2]
+        return weighed(E=chance, N=1 - chance)
+
+    path = write_table(tmp_path / "data.tsv", rows, "\t")
+    settings = {"eval__culture_nli__path": path, "eval__culture_nli__protocol": "paper"}
+    found = figures("culture_nli", tmp_path, model, **settings)
+    assert found["m.macro_f1.us"] == pytest.approx(2 / 3) and found["m.best_macro_f1.us"] == 1
+    assert found["never entails.best_macro_f1.us"] == pytest.approx((0 + 4 / 5) / 2)
+
+
+def test_the_papers_culturebank_config_puts_a_table_beside_all_four(tmp_path):
+    config = load_config("paper_culturebank")
+    with ScriptedServer(lambda request: weighed(Yes=0.6, E=0.2, A=0.2)) as server:
+        config.llm.update(base_url=server.url, model="m")
+        config.eval.update(models=("api",), resamples=100)
+        paths = {key.replace("__", "."): v for key, v in one_of_each(tmp_path).items()}
+        config.update_from_flattened_dict({k: v for k, v in paths.items() if k != "eval.names"})
+        config.eval.culturebank.split = "all"
+        results = evaluate(config, tmp_path / "w")
+    assert len(results) == 4
+    for result in results.values():
+        own = next(row for row in result.blocks[0].rows if row[0] == "m")
+        assert own[-1] is not None and "Llama-2-7B-chat (published)" in beside_the_paper(result)
+
+
+def test_the_papers_conversations_are_its_cells_and_stand_beside_its_countries(tmp_path):
+    cells = load_config("paper_conversations", program="data")
+    assert ("delivering bad news", "direct", "indirect") in cells.situations
+    kinds = itertools.product(cells.situations, cells.relationships)
+    rows = [conversation(n, name, tie) for n, ((name, *_), tie) in enumerate(kinds)]
+    ratings = [{"conversation": row["id"], "country": "Korea", "choice": 4} for row in rows]
+    write_rows(tmp_path / "conversations.jsonl", rows)
+    write_rows(tmp_path / "ratings.jsonl", ratings)
+    config = load_config("paper_conversations", [f"eval.conversations.path={tmp_path}"])
+    with ScriptedServer(lambda request: {"good": "4", "bad": "1"}[request.body["model"]]) as server:
+        config.llm.base_url, config.eval.models = server.url, ("api:bad", "api:good")
+        beside, differs = evaluate(config, tmp_path / "w")["conversations"].blocks[:2]
+    bad, good, theirs = (row[beside.columns.index("South Korea")] for row in beside.rows)
+    assert (len(rows), bad.value, good.value, theirs) == (48, 0, 1, "0.529")
+    assert not any("Kinds of" in text for (text,) in differs.rows)

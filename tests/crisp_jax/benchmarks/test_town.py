@@ -1,10 +1,9 @@
 import collections
-import csv
 import json
 import math
 
 import pytest
-from eval_kit import RuleScorer, values, write_rows
+from eval_kit import RuleScorer, read_csv, values, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from interaction_kit import (
@@ -29,11 +28,6 @@ from data_gen.records import Scenario, read_records
 from data_gen.records.spreadsheet import write_csv
 
 BUNDLED = read_town("", "starter")
-
-
-def read_csv(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_a_keeper_beats_a_breaker_by_the_figures_worked_by_hand(tmp_path):

@@ -1,0 +1,13 @@
+"""Multi-turn GRPO in the planted world, where only the character's reply tells the culture."""
+
+from ml_collections import ConfigDict
+
+from crisp_configs import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("planted")
+    config.stages = ("sft", "grpo")
+    config.policy.update(format="plain", max_response_length=32)
+    config.grpo.update(environment="planted", turns=2, rewards=("environment",))
+    return config

@@ -1,0 +1,140 @@
+"""Multi-turn GRPO: a group is several episodes from one opening."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from crisp_jax.data.examples import Example
+from crisp_jax.data.tokens import Tokens
+from crisp_jax.models.decoder import Weights
+from crisp_jax.objectives.mean import Mean
+from crisp_jax.rewards.calibration import calibrate
+from crisp_jax.rewards.scorer import score_groups
+from crisp_jax.sampling.dialogues import Dialogues, Running, Transcript
+from crisp_jax.sampling.format import Output
+from crisp_jax.sampling.rollout import Rollout
+from crisp_jax.sampling.sampler import Sampled
+from crisp_jax.statistics.estimates import mean_of_known
+from crisp_jax.training.grpo.scoring import Judge, Replies, Rewards
+from crisp_jax.training.grpo.step import GrpoStep
+from crisp_jax.training.tally import Tally
+
+
+class EpisodeStep(GrpoStep):
+    """Each turn has a prompt of its own, so the `judges` score on the host path, a turn at a time.
+
+    `reward` is for the rollout that was sampled last, whose transcripts are kept.
+    """
+
+    def __init__(self, *args: Any, running: Running, judges: Sequence[Judge]) -> None:
+        super().__init__(*args)
+        self._running, self._judges = running, judges
+        self.transcripts: list[Transcript] = []
+
+    def sample(
+        self, params: Weights, key: Array, chosen: Sequence[int], places: np.ndarray, **more: Any
+    ) -> Sampled:
+        texts, G = self.texts, self.grpo.group_size
+        self.transcripts = [
+            Transcript(texts.examples[i], (place * G + g) % 2**31)
+            for i, place in zip(chosen, places.tolist(), strict=False)
+            for g in range(G)
+        ]
+        how = texts.format, texts.policy.end_ids, self.grpo.turns
+        partner = Dialogues(self._running, *how, self.transcripts)
+        sampled = super().sample(params, key, chosen, places, partner=partner, **more)
+        last_is_ended = [len(own.said) > len(own.reactions) for own in self.transcripts]
+        ended = self._padded([own.whole for own in self.transcripts]) | self._padded(last_is_ended)
+        rollout = sampled.rollout._replace(ended=self.runtime.replicate(ended))
+        return sampled._replace(rollout=rollout)
+
+    def reward(
+        self,
+        chosen: Sequence[int],
+        rollout: Rollout,
+        tally: Tally,
+        *,
+        on_device: bool,
+        progress: float = 1.0,
+    ) -> Rewards:
+        episodes, at_end = self.transcripts, self.grpo.reward_at == "end"
+        places = [
+            (i, turn)
+            for i, own in enumerate(episodes)
+            for turn in range(len(own.said) - 1 if at_end else 0, len(own.said))
+            if own.whole
+        ]
+        asked = [episodes[i].asked(turn) for i, turn in places]
+        said = [episodes[i].said[turn] for i, turn in places]
+        by_turn = self._score(asked, said)
+        if self.grpo.terms_of("environment"):
+            by_turn["environment"] = np.array(
+                [episodes[i].reactions[t].reward for i, t in places], float
+            )
+
+        terms, owners = {}, np.array([i for i, _ in places], int)
+        may_fail = {t.name for t in self.grpo.terms if t.kind in ("environment", "judge")}
+        for name, values in by_turn.items():
+            known = ~np.isnan(values) | (name not in may_fail)
+            sums, counts = (
+                np.bincount(owners[known], w, len(episodes)) for w in (values[known], None)
+            )
+            term = self._padded(sums / np.where(counts, counts, np.nan))
+            terms[name] = _or_groups_mean(term) if name in may_fail else term
+        if self.grpo.terms_of("length"):  # The environment's tokens are not the policy's fault.
+            terms["length"] = -jax.device_get(rollout.sampled).mean(-1)
+
+        tally.add({"turns": Mean(sum(len(own.said) for own in episodes), len(episodes))})
+        valid = self._padded([own.whole for own in episodes])
+        own: Any = {name: term.astype(np.float32) for name, term in terms.items()}
+        replies, own = self.runtime.replicate((Replies([], valid), own))  # type: ignore[arg-type]
+        return self.engine.scoring([], rollout, replies, tally, own, progress)
+
+    def trained(self, rollout: Rollout) -> Rollout:
+        if not self.grpo.trained_turns:
+            return rollout
+        sampled = jax.device_get(rollout.sampled)
+        starts = np.diff(sampled.astype(int), prepend=0) > 0
+        sampled = sampled & (starts.cumsum(-1) <= self.grpo.trained_turns)
+        length = (sampled * np.arange(1, sampled.shape[-1] + 1, dtype=np.int32)).max(-1)
+        mask, length = self.runtime.replicate((sampled, length))
+        return rollout._replace(responses=Tokens(rollout.responses.ids, length), sampled=mask)
+
+    def _score(self, asked: Sequence[Example], said: Sequence[Output]) -> dict[str, np.ndarray]:
+        """Each term of each turn. Turns with one prompt are a group, which a model reads once."""
+        if not asked:  # Every episode is invalid, and the logs keep their columns.
+            plain = ("length", "format", "overlong", "ngs")
+            return {t.name: np.zeros(0) for t in self.grpo.terms if t.kind not in plain} | {
+                judge.name: np.zeros(0) for judge in self._judges
+            }
+        alone = [[output] for output in said]
+        found = (reward(asked, alone) for reward in self.texts.rewards)
+        terms = {name: values.ravel() for own in found for name, values in own.items()}
+        alike = collections.defaultdict(list)
+        for i, example in enumerate(asked):
+            alike[str(example.prompt), example.culture, example.norm].append(i)
+        for judge in self._judges:
+            groups = [
+                self.texts.exchanges(judge.name, asked[own[0]], [said[i] for i in own])
+                for own in alike.values()
+            ]
+            scores = np.zeros(self.grpo.batch_size * self.grpo.group_size * self.grpo.turns, "f")
+            scored = score_groups(judge.model, groups, self.runtime)
+            for own, values in zip(alike.values(), scored, strict=True):
+                scores[own] = values
+            terms[judge.name] = np.asarray(calibrate(scores, judge.sigmoid))[: len(asked)]  # type: ignore[arg-type]
+        return terms
+
+    def _padded(self, values: Any) -> np.ndarray:
+        """[B, G], from a value for each transcript."""
+        B, G = self.grpo.batch_size, self.grpo.group_size
+        return np.pad(values, (0, B * G - len(values))).reshape(B, G)
+
+
+def _or_groups_mean(term: np.ndarray) -> np.ndarray:
+    """A judge's failure is then neither rewarded nor punished."""
+    return np.where(np.isnan(term), np.nan_to_num(mean_of_known(term))[:, None], term)

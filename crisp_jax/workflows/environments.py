@@ -1,0 +1,30 @@
+"""Finds the class that `grpo.environment` names."""
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from crisp_jax.data.examples import Dataset
+from crisp_jax.rewards.functions import resolve
+from crisp_jax.sampling.environment import Environment
+from data_gen.common.errors import InputError
+
+_OURS = {
+    "encounters": "crisp_jax.benchmarks.encounters.environment:Encounters",
+    "planted": "crisp_jax.sampling.planted_environment:PlantedEnvironment",
+}
+
+
+def make_environment(config: ConfigDict, folder: epath.Path, dataset: Dataset) -> Environment:
+    name = config.grpo.environment
+    try:
+        kind = resolve(_OURS.get(name, name))
+        if not (isinstance(kind, type) and issubclass(kind, Environment)):
+            raise TypeError("it is not a subclass of crisp_jax.Environment")
+        if kind.reply is Environment.reply:
+            raise TypeError("it has no method reply")
+    except Exception as error:  # The module is the user's own program, and may raise anything.
+        raise InputError(
+            f"grpo.environment can't load {name} ({type(error).__name__}: {error}). Give "
+            f"{' or '.join(_OURS)}, or your own class as FILE.py:CLASS or MODULE:CLASS."
+        ) from error
+    return kind(config, folder, dataset)
