@@ -10,4 +10,5 @@ def get_config() -> ConfigDict:
     config.stages = ("sft", "grpo")
     config.policy.update(format="plain", max_response_length=32)
     config.grpo.update(environment="planted", turns=2, rewards=("environment",))
+    config.grpo.update(learning_rate=1e-3, kl_weight=0.01, responses=16 * 8 * 200)
     return config

@@ -103,5 +103,5 @@ def play_together(learnings: Sequence[Learning], label: str) -> None:
 
 
 def _entry(meeting: Meeting) -> str:
-    heading = f"After a meeting that earned you a reputation of {meeting.told_reputation}"
-    return "\n".join([f"{heading} ({meeting.scene.setting}):", *meeting.notes])
+    earned = f"There you earned a reputation of {meeting.told_reputation}, from -1 to 1. You noted:"
+    return "\n".join([f"Scene: {meeting.scene.setting}", earned, *meeting.notes])

@@ -108,9 +108,7 @@ def test_a_users_class_trains_a_policy_and_its_episodes_can_be_read(models, tmp_
     crisp_jax.run_pipeline(config, tmp_path / "w")
     first, _ = crisp_jax.read_metrics(tmp_path / "w/policy")
     assert first["grad_norm"] > 0 and 1 < first["turns"] <= 2
-    rows = [
-        row for own in read_rollouts(tmp_path / "w/policy").values() for row in own if row["valid"]
-    ]
+    rows = [row for row in read_rollouts(tmp_path / "w/policy", 2) if row["valid"]]
     assert rows and all("And?" in row["text"] and "And?" not in row["answer"] for row in rows)
     assert all(row["reward"] == len(row["answer"]) + 1 for row in rows)
 
@@ -162,7 +160,7 @@ def test_encounters_train_with_a_played_character_and_a_scripted_one(models, tmp
             return {"speech": "Well?", "decision": "continue"}
         if request.body["model"] == "reward":
             return (
-                Http(400) if len(request.tag("response")) % 3 == 0 else {"reason": "", "score": 5}
+                Http(400) if len(request.tag("response") or "?") % 3 == 0 else {"reason": "", "score": 5}
             )
         return {"reason": "", "breaches": [], "reputation": len(request.tag("dialogue")) % 2}
 
