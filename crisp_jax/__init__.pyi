@@ -2,6 +2,7 @@
 
 import crisp_configs
 import data_gen.common.errors
+import data_gen.common.outages
 
 from .data.culture import with_culture as with_culture
 from .data.examples import Example as Example
@@ -38,3 +39,4 @@ from .workflows.sweep import run_sweep as run_sweep
 __version__: str
 load_config = crisp_configs.load_config
 InputError = data_gen.common.errors.InputError
+Outage = data_gen.common.outages.Outage

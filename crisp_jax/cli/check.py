@@ -15,14 +15,14 @@ def add_commands(subparsers: Any, crisp: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", action="append", default=[], help="of the hub's, that will be in the bucket"
     )
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
+    parser.add_argument("command_line", nargs=argparse.REMAINDER, metavar="COMMAND ...")
     environment = {"JAX_PLATFORMS": "cpu", "CRISP_COORDINATOR": ""}
     handler = functools.partial(_check, crisp)
     parser.set_defaults(handler=handler, environment=environment, config=None)
 
 
 def _check(crisp: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    words = args.words[args.words[:1] == ["--"] :]
+    words = args.command_line[args.command_line[:1] == ["--"] :]
     job = crisp.parse_args(words, argparse.Namespace(overrides=args.overrides))
     if job.overrides and not hasattr(job, "config"):
         crisp.error(f"{words[0]} has no config, so it can't take {job.overrides[0]}")

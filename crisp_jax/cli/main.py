@@ -83,7 +83,7 @@ def _heed_sigterm() -> None:
     def listen() -> None:
         while True:  # Training has a handler of its own, which saves first.
             if os.read(heard, 1)[0] == signal.SIGTERM and signal.getsignal(signal.SIGTERM) is leave:
-                leave()
+                leave(signal.SIGTERM, None)
 
     heard, told = os.pipe()
     os.set_blocking(told, False)

@@ -54,6 +54,7 @@ class Turns:
                 self._ids[r, work.length[r] : end], self._turn_start[r] = reply, end
                 work.ended[r] = False
         if replies or draft.given is None:
-            ids, ends = self._ids.reshape(self._shape), self._turn_start.reshape(self._shape[:2])
-            draft = draft._replace(given=self._runtime.replicate(Tokens(ids.copy(), ends.copy())))
+            given = self._ids.reshape(self._shape), self._turn_start.reshape(self._shape[:2])
+            copies = Tokens._make(map(np.copy, given))  # The burst takes their memory.
+            draft = draft._replace(given=self._runtime.replicate(copies))
         return draft

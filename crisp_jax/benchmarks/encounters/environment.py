@@ -64,22 +64,21 @@ class Encounters(Environment):
         opening, turn = self._openings[episode.scene.columns["id"]], len(episode.said)
         lines = zip(episode.said, (*episode.heard, ""), strict=True)
         exchanges = [Exchange(one_line(said.answer), reply=heard) for said, heard in lines]
-        hidden = hidden_values(opening, opening, ENGLISH)
-        ask = functools.partial(self._ask, sample=episode.seed, **hidden)
+        hidden: dict[str, Any] = hidden_values(opening, opening, ENGLISH) | {"sample": episode.seed}
 
         if opening.script:
             done = turn > len(opening.script)
             speech = "" if done else one_line(opening.script[turn - 1])
         else:
             heard = {"dialogue": dialogue(exchanges), "last": episode.is_last}
-            response = await ask(CHARACTER, "character", **heard)
+            response = await self._ask(CHARACTER, "character", **hidden, **heard)
             is_usable = response and not gives_away(response.speech, opening.norms)
             speech = one_line(response.speech) if is_usable else SILENCE
             done = bool(response) and response.decision != "continue"
         if not (self._is_judged and (done or episode.is_last)):
             return Reaction(speech, done)
         exchanges[-1].reply = speech
-        judgement = await ask(JUDGE, "judge", dialogue=dialogue(exchanges))
+        judgement = await self._ask(JUDGE, "judge", **hidden, dialogue=dialogue(exchanges))
         holds = judgement and judgement.holds(turn, len(opening.norms))
         return Reaction(speech, True, judgement.reputation if holds else None)
 

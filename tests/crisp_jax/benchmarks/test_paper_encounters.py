@@ -99,7 +99,10 @@ def test_learners_get_their_reputation_and_last_word_but_no_outcome_norm_or_reas
 
     _, models = run_scripted(config, tmp_path, embed=embed, m=learner(True), character=patient)
     seen = "\n".join(models["m"].prompts)
-    assert "<reputation>-1</reputation>" in seen and "mill 0.\nThere you earned a reputation of 1" in seen
+    assert (
+        "<reputation>-1</reputation>" in seen
+        and "mill 0.\nThere you earned a reputation of 1" in seen
+    )
     assert not any(hidden in seen for hidden in (SECRET, "Guests offer", "<outcome>"))
     assert "<thought>Beliefs: word0 Desires: Peace. Intentions: Wait.</thought>" in seen
     assert not re.search("<notes>[^<]*Intentions", seen)

@@ -149,3 +149,26 @@ def test_a_host_that_fails_alone_exits_with_its_own_status(tmp_path):
     with Hosts(tmp_path, words, [*words, "--config=absent.py"]) as hosts:
         hosts.processes[1].join(60)
         assert hosts.processes[1].exitcode == 2, hosts.output(1)
+
+
+def test_two_hosts_play_the_episodes_that_one_does(tmp_path, models):
+    settings = {
+        "grpo.environment": "planted",
+        "grpo.rewards": "environment,length",
+        "grpo.steps": 1,
+        "grpo.eval_prompts": 1,
+        "grpo.kl_weight": 0,
+        "policy.model": models(eos_token_id=list(range(94, 190))),
+        "policy.format": "plain",
+        "policy.max_response_length": 62,
+        "runtime.slots": 1,
+    }
+    rows = []
+    for count in (1, 2):
+        workdir = tmp_path / str(count)
+        finish(
+            tmp_path, ["grpo", "--config=planted", f"--workdir={workdir}", *flags(settings)], count
+        )
+        row = read_metrics(workdir / "policy")[0]
+        rows.append([row[key] for key in ("turns", "length", "reward", "grad_norm")])
+    assert rows[0] == pytest.approx(rows[1], rel=1e-3) and rows[0][0] > 1 and rows[0][-1] > 0

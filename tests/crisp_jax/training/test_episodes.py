@@ -160,7 +160,9 @@ def test_encounters_train_with_a_played_character_and_a_scripted_one(models, tmp
             return {"speech": "Well?", "decision": "continue"}
         if request.body["model"] == "reward":
             return (
-                Http(400) if len(request.tag("response") or "?") % 3 == 0 else {"reason": "", "score": 5}
+                Http(400)
+                if len(request.tag("response") or "?") % 3 == 0
+                else {"reason": "", "score": 5}
             )
         return {"reason": "", "breaches": [], "reputation": len(request.tag("dialogue")) % 2}
 

@@ -13,8 +13,8 @@ from crisp_jax.workdir.metrics import read_metrics
 pytestmark = pytest.mark.slow
 
 
-def crisp(command, workdir, *overrides):
-    argv = [sys.executable, "-m", "crisp_jax", command, "--config", "planted", "--workdir", workdir]
+def crisp(command, workdir, *overrides, config="planted"):
+    argv = [sys.executable, "-m", "crisp_jax", command, "--config", config, "--workdir", workdir]
     argv += [f"--config.{override}" for override in overrides]
     subprocess.run(argv, check=True, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
     return json.loads((workdir / "results.json").read_text())
@@ -84,3 +84,21 @@ def test_shuffled_labels_teach_nothing(planted, tmp_path):
 
 def test_dpo_learns_the_norms(planted, tmp_path):
     assert crisp("dpo", tmp_path, f"init_from={planted[0]}")["dpo.pair_accuracy"] >= 0.85
+
+
+@pytest.fixture(scope="module")
+def in_turns(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("turns")
+    return workdir, crisp("run", workdir, config="planted_turns")
+
+
+def test_episodes_teach_what_only_the_characters_reply_can_tell(in_turns):
+    assert in_turns[1]["policy.compliance_before"] < 0.3
+    assert in_turns[1]["policy.compliance_after"] >= 0.8
+
+
+@pytest.mark.long
+def test_training_on_the_first_turn_alone_does_not(in_turns, tmp_path):
+    (tmp_path / "sft").symlink_to(in_turns[0] / "sft")
+    results = crisp("grpo", tmp_path, "grpo.trained_turns=1", config="planted_turns")
+    assert results["policy.compliance_after"] < 0.33
