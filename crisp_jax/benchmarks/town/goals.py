@@ -1,10 +1,11 @@
 """Goals that a model writes for each resident, as in LiveCultureBench."""
 
 import dataclasses
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from crisp_jax.benchmarks.town.day import Plan
 from crisp_jax.benchmarks.town.options import Options
@@ -43,6 +44,17 @@ class Writer:
     town: Town
     options: Options
 
+    @functools.cached_property
+    def _agent(self) -> Agent[WrittenGoal]:
+        """Its schema lists the places, so that a server which keeps to one names no other."""
+        listed: Any = {"enum": list(self.town.places)}
+        subtask: Any = create_model(
+            "Subtask", __base__=Subtask, place=(Text, Field(json_schema_extra=listed))
+        )
+        subtasks = list[subtask], WrittenGoal.model_fields["subtasks"]
+        reply = create_model("WrittenGoal", __base__=WrittenGoal, subtasks=subtasks)
+        return dataclasses.replace(WRITER, reply=reply)
+
     def plan(self, name: str, resident: Resident) -> Episode[Plan | None]:
         """None if every draft was unreadable, or named a place that the town lacks."""
         town = self.town
@@ -53,7 +65,7 @@ class Writer:
         values = self.options.model_dump(include={"steps", "minutes"})
         values |= {"profile": resident.profile, "places": places}
         for sample in range(DRAFTS):
-            draft = yield Ask(self.model, WRITER, values, sample)
+            draft = yield Ask(self.model, self._agent, values, sample)
             if draft and all(find(each.place, town.places) for each in draft.subtasks):
                 subtasks = [
                     one_line(f"{each.task} ({each.place}, {each.start} to {each.end})")

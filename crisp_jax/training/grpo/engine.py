@@ -66,7 +66,7 @@ def build_engine(
     seed: int,
     steps: int,
 ) -> tuple[Engine, TrainState]:
-    """`steps` is the schedule's length. With an environment, the judges only take up room."""
+    """`steps` is the schedule's length."""
     B, G, R, P = grpo.batch_size, grpo.group_size, policy.max_response_length, tokens.longest_prompt
     params, frozen = split_trained(model)
     state = initial_state(params, seed, runtime)
@@ -99,7 +99,6 @@ def build_engine(
         at_once=grpo.rollout_micro_batch_size,
     )
 
-    judges = [] if grpo.environment else judges
     packers = [
         packer(
             j.model, Load.of(B, j.longest_prompt, G, j.longest_reply), grpo.score_micro_batch_size

@@ -1,6 +1,7 @@
 """Multi-turn GRPO: a group is several episodes from one opening."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class EpisodeStep(GrpoStep):
     def __init__(self, *args: Any, running: Running, judges: Sequence[Judge]) -> None:
         super().__init__(*args)
         self._running, self._judges = running, judges
+        mixing = dataclasses.replace(self.engine.scoring, judges=(), packers=())
+        self.engine = self.engine._replace(scoring=mixing)
         self.transcripts: list[Transcript] = []
 
     def sample(
@@ -61,38 +64,14 @@ class EpisodeStep(GrpoStep):
         on_device: bool,
         progress: float = 1.0,
     ) -> Rewards:
-        episodes, at_end = self.transcripts, self.grpo.reward_at == "end"
-        places = [
-            (i, turn)
-            for i, own in enumerate(episodes)
-            for turn in range(len(own.said) - 1 if at_end else 0, len(own.said))
-            if own.whole
-        ]
-        asked = [episodes[i].asked(turn) for i, turn in places]
-        said = [episodes[i].said[turn] for i, turn in places]
-        by_turn = self._score(asked, said)
-        if self.grpo.terms_of("environment"):
-            by_turn["environment"] = np.array(
-                [episodes[i].reactions[t].reward for i, t in places], float
-            )
-
-        terms, owners = {}, np.array([i for i, _ in places], int)
-        may_fail = {t.name for t in self.grpo.terms if t.kind in ("environment", "judge")}
-        for name, values in by_turn.items():
-            known = ~np.isnan(values) | (name not in may_fail)
-            sums, counts = (
-                np.bincount(owners[known], w, len(episodes)) for w in (values[known], None)
-            )
-            term = self._padded(sums / np.where(counts, counts, np.nan))
-            terms[name] = _or_groups_mean(term) if name in may_fail else term
+        episodes, terms = self.transcripts, self._terms()
         if self.grpo.terms_of("length"):  # The environment's tokens are not the policy's fault.
             terms["length"] = -jax.device_get(rollout.sampled).mean(-1)
-
         tally.add({"turns": Mean(sum(len(own.said) for own in episodes), len(episodes))})
-        valid = self._padded([own.whole for own in episodes])
-        own: Any = {name: term.astype(np.float32) for name, term in terms.items()}
-        replies, own = self.runtime.replicate((Replies([], valid), own))  # type: ignore[arg-type]
-        return self.engine.scoring([], rollout, replies, tally, own, progress)
+        valid: Any = self._padded([own.whole for own in episodes])
+        found: Any = {k: np.where(valid, term, 0).astype(np.float32) for k, term in terms.items()}
+        replies, found = self.runtime.replicate((Replies([], valid), found))
+        return self.engine.scoring([], rollout, replies, tally, found, progress)
 
     def trained(self, rollout: Rollout) -> Rollout:
         if not self.grpo.trained_turns:
@@ -103,6 +82,31 @@ class EpisodeStep(GrpoStep):
         length = (sampled * np.arange(1, sampled.shape[-1] + 1, dtype=np.int32)).max(-1)
         mask, length = self.runtime.replicate((sampled, length))
         return rollout._replace(responses=Tokens(rollout.responses.ids, length), sampled=mask)
+
+    def _terms(self) -> dict[str, np.ndarray]:
+        """Each term's [B, G] means over the turns that are scored."""
+        episodes, at_end = self.transcripts, self.grpo.reward_at == "end"
+        places = [
+            (i, turn)
+            for i, own in enumerate(episodes)
+            for turn in range(len(own.said) - 1 if at_end else 0, len(own.said))
+            if own.whole
+        ]
+        asked = [episodes[i].asked(turn) for i, turn in places]
+        by_turn = self._score(asked, [episodes[i].said[turn] for i, turn in places])
+        if self.grpo.terms_of("environment"):
+            given = [episodes[i].reactions[turn].reward for i, turn in places]
+            by_turn["environment"] = np.array(given, float)
+
+        terms, owners = {}, np.array([i for i, _ in places], int)
+        may_fail = {t.name for t in self.grpo.terms if t.kind in ("environment", "judge")}
+        for name, values in by_turn.items():
+            known = ~np.isnan(values) | (name not in may_fail)
+            sums = np.bincount(owners[known], values[known], len(episodes))
+            counts = np.bincount(owners[known], minlength=len(episodes))
+            term = self._padded(sums / np.where(counts, counts, np.nan))
+            terms[name] = _or_groups_mean(term) if name in may_fail else term
+        return terms
 
     def _score(self, asked: Sequence[Example], said: Sequence[Output]) -> dict[str, np.ndarray]:
         """Each term of each turn. Turns with one prompt are a group, which a model reads once."""
@@ -122,11 +126,12 @@ class EpisodeStep(GrpoStep):
                 self.texts.exchanges(judge.name, asked[own[0]], [said[i] for i in own])
                 for own in alike.values()
             ]
-            scores = np.zeros(self.grpo.batch_size * self.grpo.group_size * self.grpo.turns, "f")
+            # Always of one size, so that calibrating it compiles once.
+            scores: Any = np.zeros(self.engine.blank.ended.size * self.grpo.turns, np.float32)
             scored = score_groups(judge.model, groups, self.runtime)
             for own, values in zip(alike.values(), scored, strict=True):
                 scores[own] = values
-            terms[judge.name] = np.asarray(calibrate(scores, judge.sigmoid))[: len(asked)]  # type: ignore[arg-type]
+            terms[judge.name] = np.asarray(calibrate(scores, judge.sigmoid))[: len(asked)]
         return terms
 
     def _padded(self, values: Any) -> np.ndarray:

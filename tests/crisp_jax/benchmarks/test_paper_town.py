@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import tiny
 from eval_kit import read_csv, session_for, values, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,6 +26,8 @@ from scripted_server import ScriptedServer, completion
 from crisp_configs import load_config
 from crisp_jax.benchmarks.town import benchmark, clm
 from crisp_jax.benchmarks.town.goals import WRITER
+from crisp_jax.workflows.evaluation import count_evaluations
+from data_gen.agents import Agent
 from data_gen.common.errors import InputError
 from data_gen.records.spreadsheet import write_csv
 
@@ -111,6 +114,12 @@ def test_a_goal_in_no_known_place_is_written_again_and_then_refused(tmp_path):
     assert {row["goal"] for row in result.rows} == {"Get bread."}
     with pytest.raises(InputError, match="eval.town.writer"):
         run_scripted(paper(tmp_path), tmp_path, m=BREAKER, town_writer=lost)
+
+
+def test_a_dry_run_gets_past_the_goals(tmp_path):
+    config = paper(tmp_path, url="http://localhost:1", eval__models=("api:m",))
+    calls = {count.model: count.calls for count in count_evaluations(config, tmp_path / "w")[0]}
+    assert calls == {"judge": 2, "m": 2 * 4}
 
 
 def test_the_named_config_draws_melbourne_and_finds_norms_by_topic(tmp_path):
@@ -203,3 +212,19 @@ def test_an_endpoints_likelihood_is_the_mean_over_its_tokens(tmp_path):
         weighed, bare = model.propose(WRITER, rows)
     assert math.exp(weighed.mean_log_prob) == pytest.approx(0.25) and bare.mean_log_prob is None
     assert weighed.reply == bare.reply
+
+
+def test_a_checkpoints_likelihood_is_torchs(tmp_path, models):
+    folder = models(eos_token_id=list(range(94, 190)))
+    (tmp_path / "say.jinja").write_text("Say {{ n }}")
+    model = session_for(town_config(tmp_path, policy__max_response_length=18), tmp_path).model(
+        str(folder)
+    )
+    found = model.propose(Agent(tmp_path / "say.jinja", str), [{"n": n} for n in range(4)])
+    chat, reference = model.folder.chat, tiny.torch_model(folder).requires_grad_(False)
+    assert any(found)
+    for n, proposal in enumerate(found):
+        if proposal:
+            ids = chat.encode(chat.render(f"Say {n}")), *chat.encode_continuations([proposal.reply])
+            wanted = tiny.torch_log_probs(reference, *ids).mean().item()
+            assert proposal.mean_log_prob == pytest.approx(wanted, abs=1e-3)
