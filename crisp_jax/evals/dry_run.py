@@ -100,7 +100,7 @@ class _Counted:
 
     propose = Model.propose
 
-    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Any]:
+    def weigh(self, choices: Sequence[Choice], **how: Any) -> list[Any]:
         return [self._even(prompt, labels, 0, Weights) for prompt, labels in choices]
 
     def classify(

@@ -13,28 +13,25 @@ _LEAST_MASS = 0.5  # Below this, the model mostly meant to open with something e
 
 
 class Weights(NamedTuple):
-    """A probability for each label, or none at all if no reply gave a label.
-
-    They sum to 1. An endpoint's raw ones summed to `mass`.
-    """
+    """A probability for each label, or none at all if no reply gave a label."""
 
     probabilities: list[float]
     from_votes: bool = False
-    mass: float = 1.0
 
 
 async def weigh(
-    client: Client, role: str, prompt: str, labels: Sequence[str], *, votes: int
+    client: Client, role: str, prompt: str, labels: Sequence[str], *, votes: int, raw: bool = False
 ) -> Weights:
     """The distribution of a role's answer over one-token labels. The role needs temperature 1.
 
     One call is enough if the endpoint gives log-probabilities and the reply opens with its
     answer. Otherwise `votes` replies are sampled and counted. Raises `CallFailed` as `chat` does.
+    With `raw`, log-probabilities are not rescaled to sum to 1.
     """
     first = await client.chat(role, prompt, top_logprobs=20)
     masses = _opening_masses(first, labels)
     if sum(masses) >= _LEAST_MASS:
-        return Weights([mass / sum(masses) for mass in masses], mass=min(sum(masses), 1.0))
+        return Weights([mass / max(sum(masses), raw) for mass in masses])
     others = await gather(*(client.chat(role, prompt, sample=n) for n in range(1, votes)))
     said = [label for reply in (first, *others) if (label := read_label(reply.text, labels))]
     return Weights([said.count(label) / len(said) for label in labels] if said else [], True)

@@ -16,6 +16,7 @@ from data_gen.llm.choices import YES_NO
 from data_gen.records.descriptors import SUPPORT_LEVELS, Descriptor
 
 if TYPE_CHECKING:
+    from crisp_jax.evals.models.api import ApiModel
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
     from crisp_jax.sampling.format import Output
@@ -28,7 +29,7 @@ class Inputs(NamedTuple):
     descriptors: list[Descriptor]
     warnings: list[str]
     models: list["Model"]
-    judge: "Model"
+    judge: "ApiModel"
 
 
 class Entailment(NamedTuple):
@@ -40,7 +41,7 @@ class Entailment(NamedTuple):
 
 def judge_entailment(
     session: "Session",
-    judge: "Model",
+    judge: "ApiModel",
     descriptors: Sequence[Descriptor],
     outputs: Sequence["Output | None"],
 ) -> Entailment:
@@ -57,12 +58,11 @@ def judge_entailment(
         if o and o.answer
     }
     choices = [(prompt, YES_NO) for prompt in prompts.values()]
-    weighed = judge.weigh(choices, votes=options.votes)
+    weighed = judge.weigh(choices, votes=options.votes, raw=options.follows_paper)
     for i, weights in zip(prompts, weighed, strict=True):
         scores[i] = np.nan
         if weights and weights.probabilities:
-            scores[i] = weights.probabilities[0] * (weights.mass if options.follows_paper else 1)
-            from_votes[i] = weights.from_votes
+            scores[i], from_votes[i] = weights.probabilities[0], weights.from_votes
     return Entailment(scores, from_votes)
 
 

@@ -16,6 +16,7 @@ from data_gen.records.descriptors import Descriptor
 from data_gen.records.workdir import write_output
 
 if TYPE_CHECKING:
+    from crisp_jax.evals.models.api import ApiModel
     from crisp_jax.evals.models.base import Model
     from crisp_jax.evals.session import Session
 
@@ -37,7 +38,7 @@ class Inputs(NamedTuple):
     options: Options
     student: "Model"
     teacher: "Model"
-    judge: "Model"
+    judge: "ApiModel"
 
 
 def prepare(session: "Session") -> Inputs:

@@ -86,9 +86,13 @@ class ApiModel(Model):
         found = self._map(one, rows, agent.name)
         return [Proposal(kind.validate_python(p[0]), p[1]) if p else None for p in found]
 
-    def weigh(self, choices: Sequence[Choice], *, votes: int = 10) -> list[Weights | None]:
+    def weigh(
+        self, choices: Sequence[Choice], *, votes: int = 10, raw: bool = False
+    ) -> list[Weights | None]:
+        """With `raw`, the labels keep the probabilities that the endpoint gave them."""
+
         async def one(client: Client, choice: Choice) -> Weights:
-            return await weigh(client, self.role, *choice, votes=votes)
+            return await weigh(client, self.role, *choice, votes=votes, raw=raw)
 
         settings = {"temperature": 1.0, "top_p": 1.0}
         if self.role == "subject" and (most := self.bench.settings.max_tokens):

@@ -100,5 +100,7 @@ def test_episodes_teach_what_only_the_characters_reply_can_tell(in_turns):
 @pytest.mark.long
 def test_training_on_the_first_turn_alone_does_not(in_turns, tmp_path):
     (tmp_path / "sft").symlink_to(in_turns[0] / "sft")
-    results = crisp("grpo", tmp_path, "grpo.trained_turns=1", config="planted_turns")
-    assert results["policy.compliance_after"] < 0.33
+    crisp("grpo", tmp_path, "grpo.turns=1", config="planted_turns")
+    flags = f"init_from={tmp_path}", "grpo.steps=1"  # Its "before" is that policy, in two turns.
+    results = crisp("grpo", tmp_path / "again", *flags, config="planted_turns")
+    assert results["policy.compliance_before"] == pytest.approx(0.25, abs=0.07)

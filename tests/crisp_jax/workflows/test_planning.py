@@ -121,6 +121,12 @@ def test_the_papers_four_prompts_fit_a_pod_and_the_plan_splits_their_time(capsys
     ("name", "topology", "overrides"),
     [
         ("paper_grpo_qwen3_8b", ("v5e-64", 2), ["stages=('grpo',)", "policy.constrain=True"]),
+        pytest.param(
+            "grpo_qwen3_4b",
+            ("v5e-64", 1),
+            ["stages=('grpo',)", "grpo.environment=encounters"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param("rm_qwen3_4b", ("tpu7x-8", 1), [], marks=pytest.mark.slow),
         pytest.param(
             "grpo_r1_distill_7b",
