@@ -14,6 +14,7 @@ def one_device(monkeypatch):
     monkeypatch.setattr("jax.devices", lambda: devices)
 
 
+@pytest.mark.long
 def test_a_sound_machine_passes_and_is_timed(capsys):
     assert accelerator.main(["--tiny"]) == 0
     shown = capsys.readouterr().out
@@ -23,6 +24,7 @@ def test_a_sound_machine_passes_and_is_timed(capsys):
     assert len(re.findall(r"[1-9][\d,]* tokens/s", shown)) == 2
 
 
+@pytest.mark.long
 def test_a_kernel_that_hides_the_prompt_fails(capsys, monkeypatch):
     spans = Pack.spans.fget
     blind = property(lambda pack: spans(pack)._replace(prompt_end=spans(pack).prompt_start))

@@ -70,6 +70,7 @@ def test_best_of_n_rises_for_the_trained_model_and_is_flat_for_a_random_one(fair
     assert "8 of 8 test norms are also in the training data" in result.warnings[0]
 
 
+@pytest.mark.long
 def test_the_audit_flags_length_biased_labels_and_passes_fair_ones(fair, tmp_path):
     config, folder = fair
     train_on_padded_answers(tmp_path, biased=True)

@@ -91,6 +91,7 @@ def test_one_hosts_sigterm_saves_on_both_and_its_damaged_shard_is_passed_over(tm
     assert outcome(workdir) == unbroken
 
 
+@pytest.mark.long
 def test_killed_hosts_carry_over_the_same_unfinished_groups(tmp_path, models):
     settings = {
         "grpo.steps": 30,

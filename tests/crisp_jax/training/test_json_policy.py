@@ -127,6 +127,7 @@ def test_each_scorer_reads_its_own_fields_and_an_invalid_output_gets_minus_five(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_response_that_is_carried_over_keeps_to_the_constraint(models):
     overrides = "grpo.max_staleness=2", "grpo.kl_weight=0.1", "policy.max_response_length=600"
     step, state = start(models, tiny.runtime(slots=6), *overrides)

@@ -168,6 +168,7 @@ def test_prompts_and_a_function_are_enough_for_a_run(models, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_each_further_model_has_its_own_calibration_and_wandb_continues_a_run(
     models, tmp_path, monkeypatch
 ):

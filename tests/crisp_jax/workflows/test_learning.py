@@ -40,6 +40,7 @@ def test_every_stage_learns(planted):
     assert results["sft.loss"] < losses[0] / 5
 
 
+@pytest.mark.long
 def test_ngs_gives_more_grounded_rationales(planted, tmp_path):
     workdir, results = planted
     for stage in ("rm", "ngs", "sft"):
@@ -49,6 +50,7 @@ def test_ngs_gives_more_grounded_rationales(planted, tmp_path):
     assert results["policy.grounding_after"] > without["policy.grounding_after"] + 0.2
 
 
+@pytest.mark.long
 def test_carry_over_learns_too(planted, tmp_path):
     for stage in ("rm", "ngs", "sft"):
         (tmp_path / stage).symlink_to(planted[0] / stage)
@@ -57,6 +59,7 @@ def test_carry_over_learns_too(planted, tmp_path):
     assert max(row.get("staleness", 0) for row in read_metrics(tmp_path / "policy")) > 0
 
 
+@pytest.mark.long
 def test_another_objective_with_dapos_parts_learns_too(planted, tmp_path):
     flags = "preset=dapo", "grpo.objective=cispo", "grpo.advantage=rloo", "grpo.minibatch_size=8"
     flags += "grpo.entropy_weight=0.001", "grpo.signal_threshold=0.1", "grpo.steps=60"
@@ -67,6 +70,7 @@ def test_another_objective_with_dapos_parts_learns_too(planted, tmp_path):
     assert max(row.get("refills", 0) for row in read_metrics(tmp_path / "policy")) > 0
 
 
+@pytest.mark.long
 def test_shuffled_labels_teach_nothing(planted, tmp_path):
     rng, lines = random.Random(0), []
     for line in (planted[0] / "planted" / "data" / "scored.jsonl").read_text().splitlines():
@@ -82,6 +86,7 @@ def test_shuffled_labels_teach_nothing(planted, tmp_path):
     assert 0.38 < results["rm.pair_accuracy"] < 0.62
 
 
+@pytest.mark.long
 def test_dpo_learns_the_norms(planted, tmp_path):
     assert crisp("dpo", tmp_path, f"init_from={planted[0]}")["dpo.pair_accuracy"] >= 0.85
 

@@ -144,6 +144,7 @@ def tiny_main_table(model, general, url, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_one_command_makes_the_main_table(models, tmp_path, capsys):
     def judge(request):
         return {"evidence": "", "reason": "", "score": 1 + len(request.prompt) % 5}
