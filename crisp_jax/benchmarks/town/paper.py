@@ -29,6 +29,8 @@ PUBLISHED = Published(
     differences=(
         "The paper chose CultureBank's norms for each place. The bundled town takes yours by "
         "keywords, and a step where none holds counts as kept.",
+        "The rate is the paper's formula, so the more norms a place has, the less one breach "
+        "costs. Compare models within one town, and not your level with the paper's.",
         "The prompts, names, jobs and ties are ours, and so is the action that ends a day early.",
         "Other residents follow a timetable, and one of them speaks at a time.",
         "Gemini 3 Pro was the paper's verifier and played the other residents.",
