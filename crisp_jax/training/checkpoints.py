@@ -116,7 +116,7 @@ class Checkpoints:
         write_json(self.folder / str(step) / CHECKPOINT_NOTES, notes)
         for path in entries_of(self.folder):  # Saves that were cut short.
             if path.name.isdecimal() and not (path / CHECKPOINT_NOTES).exists():
-                path.rmtree()
+                path.rmtree(missing_ok=True)
 
     def _set_aside(self, step: int) -> None:
         """A later save takes its number. In a bucket, it counts until the copy is whole."""

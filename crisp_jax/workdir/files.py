@@ -49,7 +49,7 @@ def check_writable(path: epath.Path) -> None:
     except InputError as error:
         reason = getattr(error.__cause__, "strerror", None) or error
         raise InputError(f"{path} can't be written ({reason}). Give another place.") from error
-    probe.unlink()
+    probe.unlink(missing_ok=True)  # A deletion in a bucket may be sent twice.
 
 
 def read_json(path: epath.PathLike, version: int | None = None) -> dict[str, Any]:

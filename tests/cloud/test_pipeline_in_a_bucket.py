@@ -2,6 +2,7 @@
 
 import re
 import time
+import warnings
 
 import pytest
 from etils import epath
@@ -38,18 +39,37 @@ def disk(tmp_path_factory, runtime):
     return folder
 
 
+def supervise(logs, words, watch):
+    """The hosts' output. As on a pod, a fault that outlasts a client's retries costs a restart."""
+    output = ""
+    for _ in range(2):
+        with Hosts(logs, words, words) as hosts:
+            has_succeeded = watch(hosts)
+        output += hosts.output(0) + hosts.output(1)
+        assert 2 not in hosts.wait(), output
+        if has_succeeded:
+            return output
+        warnings.warn(f"The job was started again, after: {output[-6000:]}", stacklevel=1)
+    pytest.fail(output)
+
+
 def test_a_pipeline_killed_among_faults_ends_as_an_unbroken_one(bucket, disk, tmp_path, runtime):
     write_inputs(ROOT, runtime)
     bucket.has_placeholders = True
     bucket.fail_at_random(0.01)
     words = command(URL, "run")
-    with Hosts(tmp_path, words, words) as hosts:
+
+    def kill_in_grpo(hosts):
         while not any("notes" in name for name in bucket.names("run/policy/checkpoints/")):
-            assert not hosts.has_ended(), hosts.output()
+            if hosts.has_ended():
+                return False
             time.sleep(0.1)
         hosts.processes[0].kill()
+        return True
+
+    supervise(tmp_path, words, kill_in_grpo)
     assert (ROOT / "run/policy/lease.json").exists()
-    output = finish(tmp_path, words, 2)
+    output = supervise(tmp_path, words, lambda hosts: hosts.wait() == [0, 0])
     assert "grpo: continuing from step" in output
     assert set(bucket.faults) == set(FAULTS), bucket.faults
 

@@ -183,3 +183,10 @@ def test_a_job_that_was_cut_off_loses_its_lease_and_stops(new_lease):
     first.release()
     assert (ROOT / "rm/lease.json").exists()
     second.confirm()
+
+
+def test_a_write_whose_answer_is_lost_is_sent_again(bucket):
+    faults = iter(["cut after"])
+    bucket.fault = lambda _, path: next(faults, None) if "upload_id" in path else None
+    (file := epath.Path(URL) / "once").write_bytes(b"whole")
+    assert file.read_bytes() == b"whole" and bucket.faults == {"cut after": 1}

@@ -57,6 +57,7 @@ class Bucket(ThreadingHTTPServer):
         self.emulator.wipe(keep_buckets=True)
         self.fault, self.has_placeholders = lambda *_: None, False
         self.faults, self.sent = collections.Counter(), collections.Counter()
+        self.uploaded = {}
 
     def fail_at_random(self, share):
         rng = random.Random(0)
@@ -99,7 +100,10 @@ class Bucket(ThreadingHTTPServer):
             return _error(412)
         if now and now != "0" and query.get("ifGenerationNotMatch") == now:
             return 304, {}, b""
-        status, headers, body = self.ask(method, path, body, headers)
+        # The emulator forgets a finished upload, where Google's repeats its answer for a week.
+        status, headers, body = self.uploaded.get(path) or self.ask(method, path, body, headers)
+        if "upload_id" in query and status == 200:
+            self.uploaded[path] = status, headers, body
         if status >= 400 and not body:
             return _error(status)
         if query.get("alt") == "media":
