@@ -1,10 +1,12 @@
 """Keeps every test off the cloud, and gives this process eight simulated devices."""
 
+import gc
 import logging
 import os
 import signal
 import socket
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -39,11 +41,20 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     """Some clients read their settings as they are imported."""
-    if IS_ISOLATED and config.option.markexpr == "cloud":
+    if IS_ISOLATED and config.option.markexpr.startswith("cloud"):
         from flaky_bucket import client_settings
         from real_hosts import free_port
 
         os.environ.update(client_settings(free_port()))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """A compiled program holds hundreds of memory maps, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

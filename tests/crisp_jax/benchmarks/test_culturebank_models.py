@@ -42,6 +42,7 @@ def test_a_checkpoints_label_probabilities_equal_torchs(models, tmp_path):
     np.testing.assert_allclose(weights.probabilities, torch.stack(sums).softmax(0).detach(), 1e-3)
 
 
+@pytest.mark.long
 def test_descriptors_go_through_both_stages_and_every_benchmark(models, tmp_path):
     rows = [published(n, split="train" if n > 1 else "test") for n in range(1, 10)]
     source = [f"data.path={write_table(tmp_path / 'all.csv', rows)}"]

@@ -6,6 +6,7 @@ import crisp_jax
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_trainer_reads_what_the_data_pipeline_wrote(models, tmp_path):
     build_dataset(tmp_path / "data", norms=12)
     short = [f"{name}.max_prompt_length=48" for name in ("rm", "ngs", "policy")]

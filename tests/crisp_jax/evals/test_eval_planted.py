@@ -94,6 +94,7 @@ def short_run(fair, tmp_path_factory):
     return config, folder, evaluate(config, folder)
 
 
+@pytest.mark.long
 def test_checkpoints_are_tested_in_order_and_drawn_by_step(short_run):
     _, folder, results = short_run
     table, chart = results["normcompass"].blocks[:2]
@@ -128,6 +129,7 @@ def test_a_checkpoint_can_be_an_agent_and_an_unreadable_reply_is_none(short_run,
     assert model.ask(Agent(agent.template, Typed), rows) == [None] * len(rows)
 
 
+@pytest.mark.long
 def test_the_judged_evaluations_run_on_llama_cpp_and_repeat_without_it(tmp_path):
     rows = [scenario(1), scenario(2), scenario(3, split="train"), scenario(4, split="validation")]
     config = config_for(write_rows(tmp_path / "s.jsonl", rows), eval__models=("smol=api",))

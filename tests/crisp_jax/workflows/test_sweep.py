@@ -244,6 +244,7 @@ def sweep_in_a_bucket(root):
 
 
 @pytest.mark.cloud
+@pytest.mark.long
 def test_three_values_of_lambda_run_in_a_bucket_and_compile_once(tmp_path, bucket):
     bucket.has_placeholders = True
     results, compiled = real_hosts.on_one_device(sweep_in_a_bucket, tmp_path)
