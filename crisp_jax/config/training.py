@@ -39,6 +39,9 @@ class TrainerConfig(Block, frozen=True):
     train_layers: Count = 0  # Train only this many top layers, and the head. 0 trains all.
     lora_rank: Count = 0  # Train LoRA adapters of this rank. 0 trains the weights themselves.
     lora_alpha: Amount = 32.0  # Adapters are scaled by lora_alpha / lora_rank.
+    lora_experts: bool = True  # In a mixture of experts, give each expert adapters too.
+    # The weight of a loss that keeps a mixture's experts evenly used. It adds a forward pass.
+    balance_weight: Amount = 0.0
     # Muon updates the layers' matrices, and leaves the other weights to AdamW.
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: Amount = 1e-5  # The peak learning rate.
@@ -278,6 +281,7 @@ class GrpoConfig(TrainerConfig, frozen=True):
             ("clip_low", self.objective == "cispo", "CISPO clips only from above"),
             ("divide_by_std", self.advantage == "rloo", "rloo never divides"),
             ("lora_alpha", not self.lora_rank, "grpo.lora_rank is 0"),
+            ("lora_experts", not self.lora_rank, "grpo.lora_rank is 0"),
             ("max_refills", not self.dynamic_sampling, "grpo.dynamic_sampling is off"),
         ]
         has_no_copy = self.int8 == ("reference",) and bool(self.lora_rank or not self.kl_weight)

@@ -4,6 +4,8 @@ Left to the partitioner, this gathers the table in f32, all-reduces its whole gr
 exchanges the rows three times.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -20,15 +22,38 @@ def look_up(
         return table[tokens].astype(runtime.dtype)
 
     def on_device(table: Array, tokens: Array) -> Array:
-        """Returns the rows that this tensor shard has, and zeros for the others."""
         if by_width:
             table = jax.lax.all_gather(table, "fsdp", axis=1, tiled=True)
-        ids = tokens - len(table) * jax.lax.axis_index("tensor") if by_vocab else tokens
-        is_own = (ids >= 0) & (ids < len(table))
-        rows = _rows(table, jnp.where(is_own, ids, 0)).astype(runtime.dtype)
-        return jnp.where(is_own[..., None], rows, 0)[None]
+        return _own_rows(table, tokens, bool(by_vocab), runtime)[None]
 
-    table = table.astype(runtime.dtype) if by_width else table
+    return _summed(on_device, table.astype(runtime.dtype) if by_width else table, tokens, runtime)
+
+
+def look_up_in_place(
+    table: Float[Array, "V D"], tokens: Int[Array, "B T"], runtime: Runtime
+) -> Float[Array, "B T D"]:
+    """Returns what `look_up` does, for a table too large to gather. Tokens and rows travel."""
+    if not runtime.splits(table.shape[1], "embed"):
+        return look_up(table, tokens, runtime)
+    by_vocab = bool(runtime.splits(len(table), "vocab"))
+
+    def on_device(table: Array, tokens: Array) -> Array:
+        rows = _own_rows(table, jax.lax.all_gather(tokens, "fsdp", tiled=True), by_vocab, runtime)
+        return jax.lax.all_to_all(rows, "fsdp", split_axis=0, concat_axis=2, tiled=True)[None]
+
+    return _summed(on_device, table, tokens, runtime)
+
+
+def _own_rows(table: Array, tokens: Array, by_vocab: bool, runtime: Runtime) -> Array:
+    """Returns the rows that this tensor shard has, and zeros for the others."""
+    ids = tokens - len(table) * jax.lax.axis_index("tensor") if by_vocab else tokens
+    is_own = (ids >= 0) & (ids < len(table))
+    rows = _rows(table, jnp.where(is_own, ids, 0)).astype(runtime.dtype)
+    return jnp.where(is_own[..., None], rows, 0)
+
+
+def _summed(on_device: Callable, table: Array, tokens: Array, runtime: Runtime) -> Array:
+    """Returns the sum over the tensor shards of what each finds."""
     inputs = runtime.spec(table, "vocab", "embed"), runtime.spec(tokens, "batch")
     shares = runtime.sharding((len(table), len(tokens)), ("vocab", "batch")).spec
     return jax.lax.reduce_sum(runtime.on_each_device(on_device, inputs, shares)(table, tokens), [0])

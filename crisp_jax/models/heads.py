@@ -1,22 +1,50 @@
 """Runs a model on a pack, to get a classifier's outputs or the tokens' log-probabilities."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from crisp_jax.models.attention import attention_by_spec
-from crisp_jax.models.decoder import Decoder
+from crisp_jax.models.architecture import DeltaNetKind
+from crisp_jax.models.attention import packed_attention
+from crisp_jax.models.decoder import Decoder, Place
+from crisp_jax.models.delta_net import packed_recurrence
+from crisp_jax.models.layers import Mix
 from crisp_jax.models.logits import Allowed, Scaling, chunked_log_probs
 from crisp_jax.models.pack import Pack
+from crisp_jax.models.stacks import lenders
 from crisp_jax.parallel.runtime import Runtime
 
 
 def hidden_states(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T D"]:
     """Returns the hidden state of every token, after the final norm."""
-    attend = attention_by_spec(pack, model.arch, runtime)
-    return model(pack.ids, pack.position, lambda s, *qkv: (attend[s](*qkv), None), runtime)[0]
+    mixers, lending = [kind.mixer for kind in model.arch.kinds], lenders(model.arch)
+    # These are made before the scan over layers, so that the pack's mask is computed once.
+    over_pack: dict[Any, Callable[..., Array]] = {
+        mixer: packed_recurrence(pack, runtime, mixer)
+        if isinstance(mixer, DeltaNetKind)
+        else packed_attention(pack, runtime, mixer.spec)
+        for mixer in dict.fromkeys(mixers)
+    }
+
+    def mix_at(place: Place) -> Mix:
+        mix = over_pack[mixers[place.layer]]
+
+        def attend(q: Array, *own: Array) -> tuple[Array, Any]:
+            output = mix(q, *place.lent or own, slides=place.slides)
+            return output, own if place.layer in lending else None
+
+        is_recurrent = isinstance(mixers[place.layer], DeltaNetKind)
+        return (lambda *inputs: (mix(*inputs), None)) if is_recurrent else attend
+
+    counted = None if model.routings is None else pack.in_response
+    hidden, _, routing = model(pack.ids, pack.position, mix_at, runtime, counted)
+    if model.routings is not None and routing is not None:
+        model.routings.append(routing)
+    return hidden
 
 
 def classify(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T labels"]:

@@ -1,6 +1,6 @@
 """Rounds the layers' matrices to int8, with a scale for each output. Only weights are rounded.
 
-Embeddings, heads, norms, adapters, routers and experts keep their precision.
+Embeddings, heads, norms, adapters, gates, routers and experts keep their precision.
 """
 
 import functools
@@ -12,8 +12,10 @@ from flax import nnx
 from jaxtyping import Array
 
 from crisp_jax.models.decoder import Decoder, copy_modules
-from crisp_jax.models.layers import MLP, Attention
+from crisp_jax.models.delta_net import DeltaNet
 from crisp_jax.models.linear import Linear
+from crisp_jax.models.mlp import MLP
+from crisp_jax.models.self_attention import Attention
 from crisp_jax.parallel.runtime import Runtime
 
 
@@ -23,8 +25,12 @@ def in_int8(model: Decoder, runtime: Runtime, kind: type = nnx.Variable) -> Deco
     It shares all other weights with `model`, and can be neither trained nor saved.
     """
     model = copy_modules(model)
-    blocks = [node for _, node in nnx.iter_modules(model) if isinstance(node, Attention | MLP)]
-    for linear in (node for block in blocks for _, node in nnx.iter_children(block)):
+    parts = [
+        own for _, own in nnx.iter_modules(model) if isinstance(own, Attention | DeltaNet | MLP)
+    ]
+    for name, linear in (child for part in parts for child in nnx.iter_children(part)):
+        if name in ("in_proj_a", "in_proj_b"):  # A recurrence's gates, which are tiny.
+            continue
         if isinstance(linear, Linear) and isinstance(weight := linear.weight, kind):
             values, scale = _quantised(weight.get_value(), weight.axes, runtime)
             linear.weight = weight.replace(values)

@@ -1,175 +1,114 @@
-"""The parts of a decoder layer."""
+"""A decoder layer: attention or a recurrence, and then an MLP, experts or both."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from crisp_jax.models.architecture import Architecture, LayerKind
-from crisp_jax.models.experts import Mixture
+from crisp_jax.models.architecture import Architecture, AttentionKind, LayerKind
+from crisp_jax.models.delta_net import DeltaNet
+from crisp_jax.models.experts import ExpertMLPs, Mixture, NormedRouter, Routes
 from crisp_jax.models.linear import Linear, WeightSpec
+from crisp_jax.models.mlp import ACTIVATIONS, MLP
+from crisp_jax.models.norm import Norm
+from crisp_jax.models.self_attention import Attention, Rotary
 from crisp_jax.parallel.runtime import Runtime
 
-Extra = TypeVar("Extra")
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
+# Mixes the tokens, over a pack or a cache. It takes what `Attention` or `DeltaNet` gives it, and
+# returns its output and whatever is to be kept, such as the cache.
+Mix = Callable[..., tuple[Array, Any]]
 
 
-class XIELU(nnx.Module):
-    """An activation with two learned slopes (Huang and Schlag, 2024)."""
-
-    def __init__(self, spec: WeightSpec) -> None:
-        self.alpha_p, self.alpha_n = spec.weight((None, 1)), spec.weight((None, 1))
-        fixed = spec._replace(trained=False, dtype="float32")
-        self.beta, self.eps = fixed.weight((None, 1)), fixed.weight((None, 1))
-
-    def __call__(self, x: Array) -> Array:
-        x32, beta = x.astype(jnp.float32), self.beta[...]
-        above, below = (jax.nn.softplus(a[...].astype(float)) for a in (self.alpha_p, self.alpha_n))
-        curve = (jnp.expm1(jnp.minimum(x32, self.eps[...])) - x32) * (beta + below)
-        return (jnp.where(x32 > 0, above * x32 * x32, curve) + beta * x32).astype(x.dtype)
-
-
-class Norm(nnx.Module):
-    """RMSNorm, or with `centred_norms` LayerNorm."""
-
-    def __init__(self, spec: WeightSpec, size: int, arch: Architecture) -> None:
-        self.weight = spec.weight((None, size))
-        self.eps, self.offset = arch.norm_eps, arch.norm_offset
-        self.is_centred = arch.centred_norms
-
-    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        x32 = x.astype(jnp.float32)
-        x32 = x32 - x32.mean(-1, keepdims=True) if self.is_centred else x32
-        x32 *= jax.lax.rsqrt(jnp.mean(x32 * x32, axis=-1, keepdims=True) + self.eps)
-        weight = self.weight[...]
-        scale = weight.astype(float) + self.offset if self.offset else weight
-        return (x32 * scale).astype(x.dtype)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Rotary:
-    """The rotary embedding (RoPE) of some positions, computed once for all layers of a kind."""
-
-    cos: Float[Array, "B T 1 K/2"]
-    sin: Float[Array, "B T 1 K/2"]
-    is_interleaved: bool = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def at(cls, positions: Int[Array, "B T"], kind: LayerKind) -> "Rotary":
-        angles = positions[..., None, None] * jnp.array(kind.rope_frequencies, jnp.float32)
-        cos, sin = kind.rope_scale * jnp.cos(angles), kind.rope_scale * jnp.sin(angles)
-        return cls(cos, sin, kind.rope_is_interleaved)
-
-    def __call__(self, x: Float[Array, "B T H K"]) -> Float[Array, "B T H K"]:
-        """Interleaved pairs come back as two halves, in queries and keys alike."""
-        a, b = (x[..., ::2], x[..., 1::2]) if self.is_interleaved else jnp.split(x, 2, axis=-1)
-        rotated = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
-
-
-class Attention(nnx.Module):
-    def __init__(self, spec: WeightSpec, arch: Architecture) -> None:
-        width = ("embed", arch.width)
-        queries, keys = (("heads", n * arch.head_size) for n in (arch.heads, arch.kv_heads))
-        self.q_proj = Linear(spec, width, queries, bias=arch.qkv_bias)
-        self.k_proj = Linear(spec, width, keys, bias=arch.qkv_bias)
-        self.v_proj = Linear(spec, width, keys, bias=arch.qkv_bias)
-        self.o_proj = Linear(spec, queries, width, bias=arch.out_bias)
-        self.q_norm = Norm(spec, arch.head_size, arch) if arch.qk_norm else None
-        self.k_norm = Norm(spec, arch.head_size, arch) if arch.qk_norm else None
-        self.head_size, self.query_scale = arch.head_size, arch.query_scale
-
-    def __call__(
-        self,
-        x: Float[Array, "B T D"],
-        rotary: Rotary,
-        attend: Callable[[Array, Array, Array], tuple[Array, Extra]],
-        runtime: Runtime,
-    ) -> tuple[Float[Array, "B T D"], Extra]:
-        def heads(projection: Linear) -> Array:
-            split = projection(x, runtime).reshape(*x.shape[:2], -1, self.head_size)
-            return runtime.constrain(split, "batch", None, "heads")
-
-        q, k, v = heads(self.q_proj), heads(self.k_proj), heads(self.v_proj)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q = q if self.query_scale == 1 else q * self.query_scale
-        output, extra = attend(rotary(q), rotary(k), v)
-        output = runtime.constrain(output.reshape(*x.shape[:2], -1), "batch", None, "heads")
-        return runtime.split_width(self.o_proj(output, runtime)), extra
-
-
-class MLP(nnx.Module):
-    def __init__(self, spec: WeightSpec, arch: Architecture) -> None:
-        width, inner = ("embed", arch.width), ("mlp", arch.mlp_width)
-        has_gate = arch.mlp_matrices == 3
-        self.gate_proj = Linear(spec, width, inner, bias=arch.mlp_bias) if has_gate else None
-        self.act_fn = None if has_gate else XIELU(spec)
-        self.up_proj = Linear(spec, width, inner, bias=arch.mlp_bias)
-        self.down_proj = Linear(spec, inner, width, bias=arch.mlp_bias)
-        self.activation = arch.activation
-
-    def __call__(self, x: Float[Array, "B T D"], runtime: Runtime) -> Float[Array, "B T D"]:
-        def widened(projection: Linear | None) -> Array:
-            assert projection is not None
-            return runtime.constrain(projection(x, runtime), "batch", None, "mlp")
-
-        if self.act_fn is not None:
-            inner = self.act_fn(widened(self.up_proj))
-        else:
-            gate, up = widened(self.gate_proj), widened(self.up_proj)
-            inner = ACTIVATIONS[self.activation](gate) * up
-        return runtime.split_width(self.down_proj(inner, runtime))
+class LayerOutput(NamedTuple):
+    x: Float[Array, "B T D"]
+    kept: Any
+    routes: Routes | None
 
 
 class DecoderLayer(nnx.Module):
-    """One layer, or a stack of them to scan over."""
+    """One layer, or a stack of them to scan over. It has only the parts that its kind needs."""
 
-    def __init__(self, spec: WeightSpec, arch: Architecture) -> None:
-        self.norm_names = arch.norm_names
-        for name in arch.norm_names:
+    def __init__(self, spec: WeightSpec, arch: Architecture, kind: LayerKind) -> None:
+        self.arch, width, norms = arch, ("embed", arch.width), list(arch.norm_names)
+        if isinstance(kind.mixer, AttentionKind):
+            self.self_attn = Attention(spec, arch, kind.mixer)
+        else:
+            self.linear_attn = DeltaNet(spec, arch, kind.mixer)
+        self.experts_options = experts = arch.experts if kind.has_experts else None
+        self.mlp: MLP | Mixture
+        if experts and not experts.has_own_norms:
+            self.mlp = Mixture(spec, arch, experts, kind.mlp_width)
+        else:
+            self.mlp = MLP(spec, arch, kind.mlp_width)
+        if arch.output_norms:
+            norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        if experts and experts.has_own_norms:
+            self.router = NormedRouter(spec, arch, experts)
+            self.experts = ExpertMLPs(spec, arch, experts)
+            norms += ["post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+            norms += ["pre_feedforward_layernorm_2"]
+        if arch.per_layer_width:
+            plain, narrow = spec.without_adapters(), (None, arch.per_layer_width)
+            self.per_layer_input_gate = Linear(plain, width, narrow)
+            self.per_layer_projection = Linear(plain, narrow, width)
+            norms += ["post_per_layer_input_norm"]
+        if arch.layer_scalars:
+            self.layer_scalar = spec._replace(trained=False, dtype="float32").weight((None, 1))
+        for name in norms:
             setattr(self, name, Norm(spec, arch.width, arch))
-        self.self_attn = Attention(spec, arch)
-        self.mlp = Mixture(spec, arch) if arch.experts else MLP(spec, arch)
-        four_norms = arch.output_norms
-        self.pre_feedforward_layernorm = Norm(spec, arch.width, arch) if four_norms else None
-        self.post_feedforward_layernorm = Norm(spec, arch.width, arch) if four_norms else None
 
     def __call__(
         self,
         x: Float[Array, "B T D"],
-        rotary: Rotary,
-        attend: Callable[[Array, Array, Array], tuple[Array, Extra]],
+        embedding: Float[Array, "B T narrow"] | None,
+        rotary: Rotary | None,
+        mix: Mix,
         runtime: Runtime,
-    ) -> tuple[Float[Array, "B T D"], Extra]:
-        """Returns the layer's output, and the extra value from `attend`, such as a KV cache.
+    ) -> LayerOutput:
+        """Returns the layer's output. `embedding` is its own, in a model that has such."""
+        arch, (first, *second) = self.arch, self.arch.norm_names
 
-        `attend(q, k, v)` applies the mask, and returns attention's output and that extra value.
-        """
+        def added(x: Array, more: Array) -> Array:
+            return runtime.constrain(x + more, "batch", None, "width")
 
-        def normed(norm: Norm, x: Array) -> Array:
-            return runtime.whole_width(norm(x))
-
-        first, *second = (getattr(self, name) for name in self.norm_names)
-        inputs = normed(first, x)
-        attended, extra = self.self_attn(inputs, rotary, attend, runtime)
+        inputs = runtime.whole_width(self._normed(first, x))
+        if rotary is None:
+            mixed, kept = self.linear_attn(inputs, mix, runtime)
+        else:
+            mixed, kept = self.self_attn(inputs, rotary, mix, runtime)
         if not second:
-            x += attended + self.mlp(inputs, runtime)
-            return runtime.constrain(x, "batch", None, "width"), extra
-        before, after = self.pre_feedforward_layernorm, self.post_feedforward_layernorm
-        if before is None:
-            before = second[0]
-        else:  # In Gemma, the second norm is on attention's output.
-            attended = second[0](attended)
-        x = runtime.constrain(x + attended, "batch", None, "width")
-        mlp_output = self.mlp(normed(before, x), runtime)
-        x += mlp_output if after is None else after(mlp_output)
-        return runtime.constrain(x, "batch", None, "width"), extra
+            output, routes = self._feed_forward(inputs, x, runtime)
+            return LayerOutput(added(x, mixed + output), kept, routes)
+        before = second[0]
+        if arch.output_norms:  # In Gemma, the second norm is on attention's output.
+            mixed, before = self._normed(before, mixed), "pre_feedforward_layernorm"
+        x = added(x, mixed)
+        inputs = runtime.whole_width(self._normed(before, x))
+        output, routes = self._feed_forward(inputs, x, runtime)
+        if arch.output_norms:
+            output = self._normed("post_feedforward_layernorm", output)
+        x = added(x, output)
+        if embedding is not None:
+            gate = self.per_layer_input_gate(runtime.whole_width(x), runtime)
+            own = self.per_layer_projection(ACTIVATIONS[arch.activation](gate) * embedding, runtime)
+            x = added(x, self._normed("post_per_layer_input_norm", own))
+        if arch.layer_scalars:
+            x = (x * self.layer_scalar[...]).astype(x.dtype)
+        return LayerOutput(x, kept, routes)
+
+    def _feed_forward(
+        self, inputs: Array, residual: Array, runtime: Runtime
+    ) -> tuple[Array, Routes | None]:
+        if isinstance(self.mlp, Mixture):
+            return self.mlp(inputs, runtime)
+        dense = self.mlp(inputs, runtime)
+        if self.experts_options is None:
+            return dense, None
+        routes = self.router(residual, runtime)
+        inputs = runtime.whole_width(self._normed("pre_feedforward_layernorm_2", residual))
+        sparse = self._normed("post_feedforward_layernorm_2", self.experts(inputs, routes, runtime))
+        return self._normed("post_feedforward_layernorm_1", dense) + sparse, routes
+
+    def _normed(self, name: str, x: Array) -> Array:
+        return getattr(self, name)(x)

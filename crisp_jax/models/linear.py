@@ -29,6 +29,10 @@ class WeightSpec(NamedTuple):
     lora_rank: int = 0
     lora_alpha: float = 0.0
     kept_rank: int = 0  # The rank of a frozen adapter, which holds what earlier runs trained.
+    expert_ranks: tuple[int, int] = (0, 0)  # The same two ranks, for the experts.
+
+    def without_adapters(self) -> "WeightSpec":
+        return self._replace(lora_rank=0, kept_rank=0)
 
     def weight(self, *axes: tuple[str | None, int]) -> nnx.Variable:
         """Returns an abstract weight with these (logical name, size) axes. A trained one is f32."""
@@ -38,8 +42,17 @@ class WeightSpec(NamedTuple):
         return kind(jax.ShapeDtypeStruct(shape, dtype), axes=names)
 
 
+class BareWeight(nnx.Module):
+    """A weight that its parent applies. It is a module so as to have transformers' name."""
+
+    def __init__(self, spec: WeightSpec, *axes: tuple[str | None, int]) -> None:
+        self.weight = spec.weight(*axes)
+
+
 class Linear(nnx.Module):
     """x Wᵀ + b, plus the LoRA adapters that the spec asks for: a trained and a frozen one.
+
+    With `experts`, it holds that many of each matrix, and `experts.py` applies them.
 
     Attributes:
         weight_scale: the [O, 1] scales of an int8 weight. See `in_int8`.
@@ -56,16 +69,18 @@ class Linear(nnx.Module):
         outputs: tuple[str | None, int],
         *,
         bias: bool = False,
+        experts: int = 0,
     ) -> None:
-        self.weight = spec.weight(outputs, inputs)
+        each = [("expert", experts)] if experts else []
+        self.weight = spec.weight(*each, outputs, inputs)
         self.bias = spec.weight(outputs) if bias else None
         adapter, rank = spec._replace(trained=True), (None, spec.lora_rank)
-        self.lora_a = adapter.weight(rank, inputs) if spec.lora_rank else None
-        self.lora_b = adapter.weight(outputs, rank) if spec.lora_rank else None
+        self.lora_a = adapter.weight(*each, rank, inputs) if spec.lora_rank else None
+        self.lora_b = adapter.weight(*each, outputs, rank) if spec.lora_rank else None
         self.lora_scale = spec.lora_alpha / max(spec.lora_rank, 1)
         kept, rank = spec._replace(dtype="float32"), (None, spec.kept_rank)
-        self.kept_a = kept.weight(rank, inputs) if spec.kept_rank else None
-        self.kept_b = kept.weight(outputs, rank) if spec.kept_rank else None
+        self.kept_a = kept.weight(*each, rank, inputs) if spec.kept_rank else None
+        self.kept_b = kept.weight(*each, outputs, rank) if spec.kept_rank else None
 
     def __call__(self, x: Float[Array, "... I"], runtime: Runtime) -> Float[Array, "... O"]:
         deltas = []

@@ -29,6 +29,6 @@ def choosing_adapters(model: M, chosen: Int[Array, "B T"], count: int) -> M:
     model = copy_modules(model)
     for _, node in list(nnx.iter_modules(model)):
         if isinstance(node, Linear) and node.lora_a is not None:
-            owners = jnp.arange(count).repeat(node.lora_a.shape[0] // count)
+            owners = jnp.arange(count).repeat(node.lora_a.shape[-2] // count)
             node.lora_mask = nnx.data(chosen[..., None] == owners)
     return model

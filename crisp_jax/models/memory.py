@@ -6,7 +6,9 @@ import platform
 import jax.numpy as jnp
 from flax import nnx
 
+from crisp_jax.models.architecture import AttentionKind, LayerKind
 from crisp_jax.models.decoder import Decoder, split_trained
+from crisp_jax.models.delta_net import chunk_size
 from crisp_jax.models.flops import layer_weights
 from crisp_jax.models.kernels.splash import has_tokamax
 from crisp_jax.parallel.programs import bytes_per_chip
@@ -40,10 +42,11 @@ def pass_bytes(model: Decoder, tokens: int, runtime: Runtime, *, backward: bool 
     compiler, and `.ci/gpu` holds them to it.
     """
     arch, tensor = model.arch, runtime.mesh.shape["tensor"]
-    itemsize, layer = jnp.dtype(runtime.dtype).itemsize, _token_bytes(model, runtime)
-    in_layers = tokens * layer * (1.75 if backward else 0.6) + _gathered_bytes(
-        model, runtime, backward
-    )
+    itemsize, layer = jnp.dtype(runtime.dtype).itemsize, _widest_token_bytes(model, runtime)
+    in_layers = tokens * layer * (1.75 if backward else 0.6)
+    in_layers += _gathered_bytes(model, runtime, backward)
+    # Each layer's own embedding, and going backward what it was made from.
+    beside = tokens * arch.layers * arch.per_layer_width * itemsize * (4 if backward else 2)
     in_logits = _logit_bytes(model, runtime.logit_chunk, runtime) * (1 + backward)
     table = model.embed_tokens.weight
     is_copied = runtime.mesh.shape["fsdp"] > 1 or table.get_value().dtype != runtime.dtype
@@ -52,30 +55,51 @@ def pass_bytes(model: Decoder, tokens: int, runtime: Runtime, *, backward: bool 
     if has_gradient and runtime.mesh.shape["fsdp"] > 1:  # It is rounded whole, and then scattered.
         in_logits += arch.width * arch.vocab_size / tensor * itemsize
     if not backward:
-        return max(in_layers, in_logits) + _pattern_bytes(model, runtime, backward)
-    saved = {"full": arch.width * itemsize / tensor, "cheap": layer / 2, "none": layer * 0.6}
+        return max(in_layers, in_logits) + beside
+    trained = arch.kinds[arch.layers - model.trained_layers :]
+    computed = sum(_token_bytes(model, kind, runtime) for kind in trained)
+    inputs = len(trained) * arch.width * itemsize / tensor
+    saved = {"full": inputs, "cheap": computed / 2, "none": computed * 0.6}[runtime.remat]
     if runtime.attention == "splash":
         # It keeps three copies of the queries' gradient, or in JAX's version one a block of keys.
         copies = 3 if runtime.planning or has_tokamax() else 2 * tokens / 512
-        in_layers += tokens * copies * arch.heads * arch.head_size / tensor * itemsize
+        head_size = max((kind.head_size for kind in arch.attention_kinds), default=0)
+        in_layers += tokens * copies * arch.heads * head_size / tensor * itemsize
     # XLA may convert or copy all layers' weights ahead of their loop. On one GPU it does not.
     ahead = 0 if runtime.platform == "gpu" and runtime.mesh.size == 1 else gradient_bytes(model) / 4
-    ahead += _pattern_bytes(model, runtime, backward)
-    return tokens * model.trained_layers * saved[runtime.remat] + max(in_layers, in_logits) + ahead
+    return tokens * saved + max(in_layers, in_logits) + ahead + beside
 
 
 def decoding_bytes(model: Decoder, chunk: int, slots: int, decoding: Runtime) -> float:
     """Returns the temporary bytes of a prefill of `chunk` tokens, or of a token in each slot."""
-    return max(chunk * _token_bytes(model, decoding), 3 * _logit_bytes(model, slots, decoding))
+    return max(
+        chunk * _widest_token_bytes(model, decoding), 3 * _logit_bytes(model, slots, decoding)
+    )
 
 
-def _token_bytes(model: Decoder, runtime: Runtime) -> float:
+def _widest_token_bytes(model: Decoder, runtime: Runtime) -> float:
+    """A recurrence also holds two states for each chunk, and its convolution's terms in f32."""
+
+    def working(kind: LayerKind) -> float:
+        total = _token_bytes(model, kind, runtime)
+        if not isinstance(mixer := kind.mixer, AttentionKind):
+            states = 2 * mixer.value_heads * mixer.key_size * mixer.value_size / chunk_size(runtime)
+            total += 4 * (states + mixer.key_heads * mixer.channels) / runtime.mesh.shape["tensor"]
+        return total
+
+    return max(map(working, set(model.arch.kinds)))
+
+
+def _token_bytes(model: Decoder, kind: LayerKind, runtime: Runtime) -> float:
     """Returns the size of all that one layer computes for one token."""
-    arch = model.arch
-    inner = 3 * arch.mlp_width + 4 * (arch.heads + arch.kv_heads) * arch.head_size
-    values = inner / runtime.mesh.shape["tensor"] + 4 * arch.width
-    if arch.experts:  # A device holds every token-expert pair.
-        values += arch.chosen_experts * 3 * (arch.mlp_width + arch.width)
+    arch, mixer = model.arch, kind.mixer
+    if isinstance(mixer, AttentionKind):
+        mixing = 4 * (arch.heads + mixer.kv_heads) * mixer.head_size
+    else:
+        mixing = 2 * (mixer.key_heads * mixer.channels + mixer.value_heads * mixer.value_size)
+    values = (3 * kind.mlp_width + mixing) / runtime.mesh.shape["tensor"] + 4 * arch.width
+    if kind.has_experts and arch.experts:  # A device holds every token-expert pair.
+        values += arch.experts.chosen * 3 * (arch.experts.width + arch.width)
     return values * jnp.dtype(runtime.dtype).itemsize
 
 
@@ -85,21 +109,14 @@ def _logit_bytes(model: Decoder, tokens: int, runtime: Runtime) -> float:
 
 
 def _gathered_bytes(model: Decoder, runtime: Runtime, backward: bool) -> float:
-    """Returns the size of one layer's weights as its products read them, and of their gradients."""
+    """Returns the size of the weights that one turn of a scan reads, and of their gradients."""
     arch = model.arch
-    unused = 3 * arch.width * arch.mlp_width * max(arch.experts - arch.chosen_experts, 0)
-    own = (layer_weights(arch) + unused) / runtime.mesh.shape["tensor"]
+    in_turn = max(
+        sum(layer_weights(arch, arch.kinds[layers[0]], all_experts=True) for layers in block)
+        for block in model.blocks
+    )
+    own = in_turn / runtime.mesh.shape["tensor"]
     return own * jnp.dtype(runtime.dtype).itemsize * (1 + backward)
-
-
-def _pattern_bytes(model: Decoder, runtime: Runtime, backward: bool) -> float:
-    """Returns what layers of several kinds add.
-
-    Their stack is copied into one part for each kind, and XLA works on a whole period at once.
-    """
-    others = model.arch.period - 1
-    at_once = 1.7 * others * _gathered_bytes(model, runtime, backward)
-    return bytes_per_chip(model.stacks) + at_once if others else 0
 
 
 def gradient_bytes(model: Decoder) -> int:

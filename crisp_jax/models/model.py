@@ -18,6 +18,7 @@ from crisp_jax.models.decoder import (
     with_weights,
     without_adapters,
 )
+from crisp_jax.models.delta_net import EXACT_WEIGHTS
 from crisp_jax.models.heads import classify, hidden_states
 from crisp_jax.models.int8 import in_int8
 from crisp_jax.models.io.folder import ModelFolder
@@ -117,7 +118,7 @@ class Model(nnx.Module):
         a copy of the trained weights, in the type of frozen ones, or with its matrices in `int8`.
         """
         copies = {
-            name: self.runtime.frozen_copy(weight)
+            name: self.runtime.frozen_copy(weight, is_exact=name.endswith(EXACT_WEIGHTS))
             for name, weight in self.params.items()
             if ".lora_" not in name
         }
@@ -146,6 +147,7 @@ def load_model(
     trainable: bool = True,
     lora_rank: int = 0,
     lora_alpha: float = 32.0,
+    lora_experts: bool = True,
     train_layers: int = 0,
     keep_layers: int = 0,
     chat_template: str = "",
@@ -164,6 +166,7 @@ def load_model(
         trainable: False freezes every weight.
         lora_rank: above 0, adapters of this rank are trained in place of the layers' weights.
         lora_alpha: adapters are scaled by `lora_alpha / lora_rank`.
+        lora_experts: whether each expert of a mixture gets adapters too.
         train_layers: above 0, only this many top layers are trained, with what follows them.
         keep_layers: above 0, the model is cut down to this many of its lowest layers.
         chat_template: "plain", "chatml" or a Jinja file, in place of the model's own.
@@ -180,7 +183,11 @@ def load_model(
         folder = ModelFolder(name.name, chat_template) if chat_template else name
     runtime = runtime or with_working_kernels(Runtime.create(mesh, dtype=dtype))
     tuning = Tuning(
-        train_layers=train_layers, lora_rank=lora_rank, lora_alpha=lora_alpha, layers=keep_layers
+        train_layers=train_layers,
+        lora_rank=lora_rank,
+        lora_alpha=lora_alpha,
+        lora_experts=lora_experts,
+        layers=keep_layers,
     )
     decoder = folder.load(runtime, labels=labels, tuning=tuning if trainable else None, seed=seed)
     return Model(decoder, runtime, folder)

@@ -190,9 +190,10 @@ class Runtime:
             return tree
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), tree)
 
-    def frozen_copy(self, weight: Any) -> Array:
-        """Returns a copy of a weight, in the type of frozen weights."""
-        return weight.update(dtype=self.dtype) if self.planning else jnp.array(weight, self.dtype)
+    def frozen_copy(self, weight: Any, *, is_exact: bool = False) -> Array:
+        """Returns a copy of a weight, in the type of frozen weights, or in f32 if it `is_exact`."""
+        dtype = "float32" if is_exact else self.dtype
+        return weight.update(dtype=dtype) if self.planning else jnp.array(weight, dtype)
 
     def replicate(self, tree: T) -> T:
         """Returns host values as replicated arrays. They must be the same on every host."""

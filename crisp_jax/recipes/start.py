@@ -16,6 +16,7 @@ def tuning_of(config: TrainerConfig) -> Tuning:
         train_layers=config.train_layers,
         lora_rank=config.lora_rank,
         lora_alpha=config.lora_alpha,
+        lora_experts=config.lora_experts,
         layers=config.layers if isinstance(config, ScorerConfig) else 0,
     )
 
@@ -30,6 +31,7 @@ def load_for_training(
         labels=labels,
         lora_rank=tuning.lora_rank,
         lora_alpha=tuning.lora_alpha,
+        lora_experts=tuning.lora_experts,
         train_layers=tuning.train_layers,
         keep_layers=tuning.layers,
         seed=run.shared.seed,

@@ -217,9 +217,11 @@ class Batcher:
             spans.append(prompts + responses)
             self.counts.prefilled += sum(span.end - span.start for span in spans[-1])
             for span in responses:
-                requests.table["rebuilt"][span.row] += span.end * (span.start == 0)
-        for chunk in plan_chunks(spans, sizes):
+                requests.table["rebuilt"][span.owner] += span.end * (span.start == 0)
+        for chunk in plan_chunks(spans, [replica.pools for replica in self._replicas], sizes):
             self.runner.prefill(chunk)
+        if any(kind.is_state for kind in sizes.pages):
+            self.runner.reorder_states(np.stack([own.line_up_states() for own in self._replicas]))
 
     def _decode(self, stop_early: bool, stream: StreamOptions | None) -> None:
         """Decodes until an eighth of the slots can be refilled, or until fewer slots would do."""
@@ -251,7 +253,9 @@ class Batcher:
         if stream:
             responses = list(map(ResponseId._make, table[["request", "number"]][live].tolist()))
             guidance = Guidance.of(stream, responses, is_live, self.runner.vocab_size)
-        length, ended, drawn = self.runner.decode(assigned, pages, stop_at, prompts, guidance)
+        length, ended, drawn = self.runner.decode(
+            assigned, width, pages, stop_at, prompts, guidance
+        )
 
         grown = length[is_live] - table["length"][live]
         if stream:

@@ -1,203 +1,77 @@
-"""The paged cache of keys and values, and attention over it.
+"""The sampler's cache. Each layer's kind says what it keeps, behind one interface.
 
-A prompt has pages that all of its responses share, and each response has pages of its own. The
-prompt's last token is kept as the first of each response's, so a slot needs nothing else to start.
-Each of the model's D replicas has its own pages, of L tokens each.
+Layers of one `CacheKind` share their page numbers, so the host keeps one table for them all.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from crisp_jax.models.architecture import AttentionSpec
-from crisp_jax.models.attention import for_every_shard, page_reader
-from crisp_jax.models.kernels.softmax import Partial
+from crisp_jax.models.architecture import Architecture, CacheKind
 from crisp_jax.parallel.runtime import Runtime
-
-NOWHERE = -1  # As a place in the cache, for a token that is not kept.
-
-
-class Pages(NamedTuple):
-    """One layer's cache."""
-
-    keys: Float[Array, "D*pages Hkv L K"]
-    values: Float[Array, "D*pages Hkv L K"]
+from crisp_jax.sampling.pages import Pages
+from crisp_jax.sampling.states import States
+from crisp_jax.sampling.tables import ChunkPages, SlotPages
 
 
-class QueryGroups(NamedTuple):
-    """T tokens in W groups of at most M. A group has one prompt, and reads its pages only once."""
+class LayerCache(Protocol):
+    """What one layer keeps. With all but its `inputs` bound, either method is a `Mix`."""
 
-    members: Int[Array, "D W M"]  # The tokens of each group.
-    place: Int[Array, "D T"]  # Where each token is among the W x M members.
-    prompt_pages: Int[Array, "D W most"]
-    prompt_length: Int[Array, "D W"]
+    def in_slots(
+        self,
+        kind: Any,
+        slots: SlotPages,
+        length: Int[Array, "D S"],
+        decoding: Runtime,
+        /,
+        *inputs: Any,
+    ) -> tuple[Array, "LayerCache"]:
+        """Mixes one new token in each slot. `length` includes it, and is 0 for an idle slot."""
 
-
-class SlotPages(NamedTuple):
-    """The pages that S slots read while they decode. Slots that share a prompt are grouped."""
-
-    own_pages: Int[Array, "D S most"]
-    groups: QueryGroups
-
-
-class ChunkPages(NamedTuple):
-    """The pages that a chunk of T tokens writes and reads.
-
-    A group is a run of tokens from one sequence, which is a prompt or a response. The groups of a
-    prompt's own tokens have a `prompt_length` of 0.
-    """
-
-    places: Int[Array, "D T"]  # A page's number times L, plus the index in that page.
-    offset: Int[Array, "D T"]  # Each token's index in its own sequence.
-    own_pages: Int[Array, "D W most"]
-    own_length: Int[Array, "D W"]  # Up to and including the group's last token.
-    groups: QueryGroups
+    def in_chunk(
+        self, kind: Any, chunk: ChunkPages, decoding: Runtime, /, *inputs: Any
+    ) -> tuple[Array, "LayerCache"]:
+        """Mixes a chunk's tokens. Both methods also return the cache with those tokens in it."""
 
 
-@jax.jit(static_argnums=(3, 4))  # So that it is traced once for all layers.
-def attend_slots(
-    pages: Pages,
-    slots: SlotPages,
-    length: Int[Array, "D S"],
-    decoding: Runtime,
-    attention: AttentionSpec,
-    q: Float[Array, "D S H K"],
-    k: Float[Array, "D S Hkv K"],
-    v: Float[Array, "D S Hkv K"],
-) -> tuple[Float[Array, "D S H K"], Pages]:
-    """Returns the attention of one new token in each slot, and the cache with those tokens in it.
-
-    `length` counts a slot's own tokens, with the new one. It is 0 for an idle slot.
-    """
-
-    def one_replica(pages: Pages, q: Array, k: Array, v: Array, tables: Any) -> tuple[Array, Pages]:
-        (own_pages, groups), length = tables
-        L, heads_per_key = pages.keys.shape[2], q.shape[2]
-        page, index = jnp.divmod(length - 1, L)
-        places = jnp.where(length > 0, own_pages[jnp.arange(len(q)), page] * L + index, NOWHERE)
-        pages = _write(pages, k, v, places)
-        skipped = None
-        if attention.window:
-            skipped = jnp.repeat(length[:, None] - attention.window, heads_per_key, 1)
-        own = _read(q, pages, own_pages, length, skipped, attention=attention, decoding=decoding)
-        shared = _read_prompts(_grouped(q, groups), pages, groups, length, attention, decoding)
-        return own.merge(jax.tree.map(lambda x: _ungrouped(x, groups), shared)).mean, pages
-
-    return _on_each_device(one_replica, pages, q, k, v, (slots, length), decoding)
+Cache = list[LayerCache | None]  # By layer. One that reads another layer's keys keeps nothing.
 
 
-def attend_chunk(
-    pages: Pages,
-    chunk: ChunkPages,
-    decoding: Runtime,
-    attention: AttentionSpec,
-    q: Float[Array, "D T H K"],
-    k: Float[Array, "D T Hkv K"],
-    v: Float[Array, "D T Hkv K"],
-) -> tuple[Float[Array, "D T H K"], Pages]:
-    """Returns the causal attention of a chunk's tokens, and the cache with those tokens in it."""
-
-    def one_replica(
-        pages: Pages, q: Array, k: Array, v: Array, chunk: ChunkPages
-    ) -> tuple[Array, Pages]:
-        pages, groups, length = _write(pages, k, v, chunk.places), chunk.groups, chunk.offset + 1
-        visible = jnp.repeat(length[groups.members], q.shape[2], 1)
-        skipped = visible - attention.window if attention.window else None
-        q = _grouped(q, groups)
-        own = _read(
-            q,
-            pages,
-            chunk.own_pages,
-            chunk.own_length,
-            skipped,
-            visible,
-            attention=attention,
-            decoding=decoding,
-        )
-        shared = _read_prompts(q, pages, groups, length, attention, decoding)
-        return _ungrouped(own.merge(shared).mean, groups), pages
-
-    return _on_each_device(one_replica, pages, q, k, v, chunk, decoding)
+def cache_kinds(arch: Architecture) -> list[CacheKind]:
+    return sorted({kind.mixer.cache for kind in arch.kinds})
 
 
-def _on_each_device(
-    one_replica: Callable[..., tuple[Array, Pages]],
-    pages: Pages,
-    q: Array,
-    k: Array,
-    v: Array,
-    tables: Any,
-    decoding: Runtime,
-) -> tuple[Array, Pages]:
-    """Calls `one_replica` on each device's own heads, with scaled [T, Hkv, H / Hkv, K] queries."""
+def abstract_cache(
+    arch: Architecture, pages: Mapping[CacheKind, int], page: int, decoding: Runtime
+) -> Cache:
+    """Returns the shapes of a cache in which each replica has this many pages of `page` tokens."""
 
-    def on_device(pages: Pages, *inputs: Any) -> tuple[Array, Pages]:
-        q, k, v, tables = jax.tree.map(lambda x: x[0], inputs)
-        (T, _, K), Hkv = q.shape, k.shape[1]
-        mixed, pages = one_replica(pages, q.reshape(T, Hkv, -1, K) * K**-0.5, k, v, tables)
-        return mixed.reshape(1, *q.shape).astype(q.dtype), pages
+    def of_layer(mixer: Any) -> LayerCache:
+        own: Any = States if mixer.cache.is_state else Pages
+        return own.abstract(arch, mixer, pages[mixer.cache], page, decoding)
 
-    heads, rows = decoding.spec(q, "batch", None, "heads"), decoding.spec(q, "batch")
-    own = decoding.spec(pages.keys, "batch", "heads")
-    k, v = (for_every_shard(x, q.shape[2], decoding) for x in (k, v))
-    attend = decoding.on_each_device(on_device, (own, heads, heads, heads, rows), (heads, own))
-    return attend(pages, q, k, v, tables)
+    return [of_layer(kind.mixer) if kind.mixer.has_cache else None for kind in arch.kinds]
 
 
-def _grouped(q: Float[Array, "T Hkv Q K"], groups: QueryGroups) -> Float[Array, "W Hkv MQ K"]:
-    return jax.lax.collapse(q[groups.members].swapaxes(1, 2), 2, 4)
+def layer_page_bytes(arch: Architecture, page: int, decoding: Runtime) -> list[int]:
+    """Returns what one page takes of one chip in each layer. A TPU pads a head to 128s."""
+
+    def on_chip(array: jax.ShapeDtypeStruct) -> int:
+        *rows, size = array.sharding.shard_shape(array.shape)
+        size += -size % 128 if decoding.platform == "tpu" else 0
+        return math.prod(rows) * size * array.dtype.itemsize
+
+    one_page = abstract_cache(arch, dict.fromkeys(cache_kinds(arch), 1), page, decoding)
+    return [sum(map(on_chip, jax.tree.leaves(own))) for own in one_page]
 
 
-def _ungrouped(x: Float[Array, "W Hkv MQ ..."], groups: QueryGroups) -> Float[Array, "T Hkv Q ..."]:
-    M = groups.members.shape[1]
-    group, member = jnp.divmod(groups.place, M)
-    return x.reshape(*x.shape[:2], M, -1, *x.shape[3:])[group, :, member]
-
-
-def _read_prompts(
-    q: Float[Array, "W Hkv MQ K"],
-    pages: Pages,
-    groups: QueryGroups,
-    own_length: Int[Array, " T"],
-    attention: AttentionSpec,
-    decoding: Runtime,
-) -> Partial:
-    """Returns each group's attention over its prompt."""
-    skipped = None
-    if attention.window:
-        skipped = own_length[groups.members] + groups.prompt_length[:, None] - attention.window
-        skipped = jnp.repeat(skipped, q.shape[2] // groups.members.shape[1], 1)
-    table, length = groups.prompt_pages, groups.prompt_length
-    return _read(q, pages, table, length, skipped, attention=attention, decoding=decoding)
-
-
-def _read(
-    q: Array,
-    pages: Pages,
-    table: Array,
-    length: Array,
-    skipped: Array | None,
-    visible: Array | None = None,
-    *,
-    attention: AttentionSpec,
-    decoding: Runtime,
-) -> Partial:
-    read = page_reader(q.shape, decoding)
-    return read(q, *pages, table, length, skipped, visible, cap=attention.cap)
-
-
-def _write(
-    pages: Pages, k: Float[Array, "T Hkv K"], v: Float[Array, "T Hkv K"], places: Int[Array, " T"]
-) -> Pages:
-    """Scatters whole rows of a flat view. For any other scatter XLA may lay the cache out anew."""
-    count, Hkv, L, K = pages.keys.shape
-    page, index = jnp.divmod(jnp.where(places == NOWHERE, count * L, places), L)
-    rows = ((page[:, None] * Hkv + jnp.arange(Hkv)) * L + index[:, None]).ravel()
-
-    def write(old: Array, new: Array) -> Array:
-        return old.reshape(-1, K).at[rows].set(new.reshape(-1, K), mode="drop").reshape(old.shape)
-
-    return Pages(write(pages.keys, k), write(pages.values, v))
+def page_bytes(arch: Architecture, page: int, decoding: Runtime) -> dict[CacheKind, int]:
+    """Returns what one page of each kind takes of one chip, in all the layers of that kind."""
+    totals = collections.Counter[CacheKind]()
+    for kind, size in zip(arch.kinds, layer_page_bytes(arch, page, decoding), strict=True):
+        totals[kind.mixer.cache] += size
+    return dict(totals)

@@ -1,6 +1,7 @@
 """The compiled decoding loop. It draws a burst of tokens in every slot without asking the host."""
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -8,16 +9,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from crisp_jax.data.tokens import Tokens
-from crisp_jax.models.decoder import Decoder
+from crisp_jax.models.architecture import CacheKind
+from crisp_jax.models.decoder import Decoder, Place
+from crisp_jax.models.layers import Mix
 from crisp_jax.models.logits import to_logits
 from crisp_jax.models.many_adapters import choosing_adapters
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling import choice
 from crisp_jax.sampling.automaton import TokenRules
-from crisp_jax.sampling.cache import Pages, SlotPages, attend_slots
+from crisp_jax.sampling.cache import Cache
 from crisp_jax.sampling.requests import Settings
 from crisp_jax.sampling.sizes import BURST
 from crisp_jax.sampling.streaming import TOP_TOKENS, Guidance
+from crisp_jax.sampling.tables import SlotPages
 
 
 class DecodeState(NamedTuple):
@@ -80,28 +84,29 @@ class _InUse(NamedTuple):
 class _Loop(NamedTuple):
     step: Int[Array, ""]
     state: DecodeState
-    cache: list[Pages]
+    cache: Cache
     drawn: Drawn
 
 
 def burst(
-    cache: list[Pages],
+    cache: Cache,
     weights: Decoder,
     slots: Slots,
-    pages: SlotPages,
+    pages: Mapping[CacheKind, SlotPages],
     stop_at: StopAt,
     rules: TokenRules,
     guidance: Guidance | None,
     *,
     decoding: Runtime,
     adapters: int,
-) -> tuple[list[Pages], DecodeState, Drawn]:
+    width: int,
+) -> tuple[Cache, DecodeState, Drawn]:
     """Decodes up to `BURST` tokens, and returns the cache, the slots' new state and those tokens.
 
-    Only the first slots are computed, as many as `pages` describes. The results are padded to the
-    full number, so that the programs before and after this one have a single shape.
+    Only the first `width` slots are computed. The results are padded to the full number, so
+    that the programs before and after this one have a single shape.
     """
-    width, all_slots = pages.own_pages.shape[1], slots.turn_start.shape[1]
+    all_slots = slots.turn_start.shape[1]
     slots = jax.tree.map(lambda x: x[:, :width], slots)
     settings, in_use = slots.settings, _InUse.by(slots)
     weights = choosing_adapters(weights, settings.adapter, adapters)
@@ -119,9 +124,14 @@ def burst(
         step, state, cache, drawn = loop
         live = is_live(state)
         cached = jnp.where(live, state.length + 1, 0)
-        attend = [functools.partial(attend_slots, own, pages, cached, decoding) for own in cache]
+
+        def mix_at(place: Place) -> Mix:
+            kind, own = weights.arch.kinds[place.layer].mixer, cache[place.layer] or place.lent
+            return functools.partial(own.in_slots, kind, pages[kind.cache], cached, decoding)
+
         positions = settings.opening_position + state.length
-        hidden, cache = weights(state.token, positions, attend, decoding)
+        hidden, kept, _ = weights(state.token, positions, mix_at, decoding)
+        cache = [None if old is None else new for old, new in zip(cache, kept, strict=True)]
         logits = to_logits(hidden, weights.unembedding, decoding, weights.arch.logit_cap)
         so_far = Tokens(drawn.ids, state.length - slots.state.length)
         allowed = guidance.masked(logits) if guidance else logits

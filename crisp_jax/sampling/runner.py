@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Int, UInt32
 
 from crisp_jax.data.tokens import Tokens
-from crisp_jax.models.attention import cached_heads
+from crisp_jax.models.architecture import CacheKind
 from crisp_jax.models.decoder import Decoder, map_weights, split_trained, unstacked, with_weights
 from crisp_jax.models.int8 import in_int8
 from crisp_jax.models.many_adapters import joined_adapters
@@ -21,14 +21,16 @@ from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling import buffer as buffers
 from crisp_jax.sampling.automaton import TokenRules
 from crisp_jax.sampling.buffer import NO_ROW, Assignment, ResponseBuffer
-from crisp_jax.sampling.cache import Pages, SlotPages
+from crisp_jax.sampling.cache import Cache, abstract_cache, cache_kinds, page_bytes
 from crisp_jax.sampling.decoding import Drawn, Slots, StopAt, burst
 from crisp_jax.sampling.prefill import Chunk, embed_chunk, prefill_layer
 from crisp_jax.sampling.requests import Settings
 from crisp_jax.sampling.rollout import Completions
 from crisp_jax.sampling.schedule import slot_pages_of
-from crisp_jax.sampling.sizes import MOST_SLOTS, Sizes, Workload, chunk_lengths, token_bytes
+from crisp_jax.sampling.sizes import MOST_SLOTS, Sizes, Workload, chunk_lengths
+from crisp_jax.sampling.states import States, reordered
 from crisp_jax.sampling.streaming import Guidance, StreamOptions
+from crisp_jax.sampling.tables import SlotPages
 
 _REPLY_TOKENS = 1024  # Written to the buffer in one call.
 _KEYS = 256  # Made in one call.
@@ -107,7 +109,7 @@ class ModelRunner:
         )
         self._reserved_bytes = reserved_bytes or bytes_per_chip(model)
         self._weights: Decoder | None = None
-        self._cache: list[Pages] | None = None
+        self._cache: Cache | None = None
         self._buffer: ResponseBuffer | None = None
         self._settings: Settings | None = None
         self._no_prompts: Tokens | None = None
@@ -132,24 +134,36 @@ class ModelRunner:
         rows = decoding.sharding((D,), ("batch",))
         by_token = decoding.sharding((D, 1, arch.vocab_size), ("batch", None, "vocab"))
         hidden = decoding.sharding((D, 1, arch.width), ("batch", None, "width"))
-        paged = decoding.sharding((D, cached_heads(arch, decoding)), ("batch", "heads"))
+        caches = _layouts(abstract_cache(arch, dict.fromkeys(cache_kinds(arch), 1), 1, decoding))
+        # A prefill only fills the cache, so it leaves out the layers that keep nothing.
+        self._cached_layers = [(i, own.mixer) for i, own in enumerate(arch.kinds) if caches[i]]
+        assert all(caches[: len(self._cached_layers)]), "those must be the top layers"
         self._read_slots = jax.jit(
             buffers.read_slots,
             static_argnames=("vocab_size", "decoding"),
             out_shardings=Slots(rows, rows, rows, by_token),  # type: ignore[arg-type]
         )
-        self._embed_chunk = jax.jit(embed_chunk, static_argnames="decoding", out_shardings=hidden)
-        self._prefill_layer = jax.jit(
-            prefill_layer,
-            static_argnames=("kind", "decoding", "adapters"),
-            donate_argnums=(0, 1),
-            out_shardings=(paged, hidden),
+        self._embed_chunk = jax.jit(
+            embed_chunk, static_argnames="decoding", out_shardings=(hidden, rows)
+        )
+        self._prefill_layer = {
+            kind: jax.jit(
+                prefill_layer,
+                static_argnames=("kind", "decoding", "adapters"),
+                donate_argnums=(0, 1),
+                out_shardings=(caches[i], hidden),
+            )
+            for i, kind in self._cached_layers
+        }
+        states = next((own for own in caches if isinstance(own, States)), None)
+        self._reordered = jax.jit(
+            reordered, static_argnames="decoding", donate_argnums=0, out_shardings=states
         )
         self._burst = jax.jit(
             burst,
-            static_argnames=("decoding", "adapters"),
+            static_argnames=("decoding", "adapters", "width"),
             donate_argnums=0,
-            out_shardings=(paged, whole, whole),
+            out_shardings=(caches, whole, whole),
         )
         self._of_model = {"decoding": decoding, "adapters": adapters}
 
@@ -171,7 +185,8 @@ class ModelRunner:
         model, decoding, sizes = self._model_shapes, self.decoding, self.sizes
         scratch = decoding_bytes(model, sizes.chunk_lengths[0], sizes.slots, decoding)
         # Where a device has a single head, XLA's CPU compiler copies the cache to another layout.
-        has_one_head = cached_heads(model.arch, decoding) in (1, decoding.mesh.shape["tensor"])
+        arrays = jax.tree.leaves(self._cache_shapes())
+        has_one_head = any(x.sharding.shard_shape(x.shape)[1] == 1 for x in arrays)
         return scratch + self._cache_bytes * (has_one_head and decoding.platform == "cpu")
 
     def resize(self, workload: Workload) -> None:
@@ -217,20 +232,30 @@ class ModelRunner:
         return np.array(jax.device_get(keys), np.uint32).reshape(-1, 2)[: len(positions)]
 
     def prefill(self, chunk: Chunk) -> None:
-        """Puts a chunk's keys and values in the cache."""
+        """Puts a chunk's tokens in the cache."""
         weights, decoding, cache = self._weights, self.decoding, self._ready_cache()
         assert weights is not None and self._buffer is not None
         chunk = decoding.place(chunk, "batch")
-        x = self._embed_chunk(weights, chunk, self._buffer.ids, decoding=decoding)
-        for i, (layer, kind) in enumerate(zip(weights.stacks, weights.arch.kinds, strict=True)):
-            cache[i], x = self._prefill_layer(
-                cache[i], x, layer, chunk, kind=kind, **self._of_model
+        x, embeddings = self._embed_chunk(weights, chunk, self._buffer.ids, decoding=decoding)
+        for i, kind in self._cached_layers:
+            cache[i], x = self._prefill_layer[kind](
+                cache[i], x, embeddings[i], weights.stacks[i], chunk, kind=kind, **self._of_model
             )
+
+    def reorder_states(self, order: Int[np.ndarray, "D pages"]) -> None:
+        """Moves the recurrent states, a layer at a time so that only one layer's exist twice."""
+        if (order == np.arange(order.shape[1])).all():
+            return
+        cache, placed = self._ready_cache(), self.decoding.place(order, "batch")
+        for i, own in enumerate(cache):
+            if isinstance(own, States):
+                cache[i] = self._reordered(own, placed, decoding=self.decoding)
 
     def decode(
         self,
         assigned: Assignment,
-        pages: SlotPages,
+        width: int,
+        pages: Mapping[CacheKind, SlotPages],
         stop_at: StopAt,
         prompts: Tokens | None,
         guidance: Guidance | None,
@@ -249,7 +274,7 @@ class ModelRunner:
         )
         how = self.runtime.replicate(stop_at), self.rules, guidance and guidance.placed(decoding)
         self._cache, end, drawn = self._burst(
-            self._ready_cache(), self._weights, slots, pages, *how, **self._of_model
+            self._ready_cache(), self._weights, slots, pages, *how, width=width, **self._of_model
         )
         # Ctrl-C is likeliest during this wait, and must not leave the buffer ahead of the host.
         length, ended = jax.device_get((end.length, end.ended))
@@ -291,15 +316,18 @@ class ModelRunner:
         yield self._copying._replace(fn=self._copy_weights)
 
         # Layers share a program if they are of one kind, and are trained in the same way.
-        layers = zip(weights.stacks, weights.arch.kinds, strict=True)
-        distinct = {(kind, jax.tree.structure(layer)): layer for layer, kind in layers}
+        kinds, layers = weights.arch.kinds, weights.stacks
+        distinct = {(kinds[i], jax.tree.structure(layers[i])): i for i, _ in self._cached_layers}
         for T in sizes.chunk_lengths:
-            chunk, shape = Chunk.of(self._by_replica, T, sizes), (D, T, weights.arch.width)
-            x = decoding.abstract(decoding.dtype, shape, "batch", None, "width")
-            yield Program(self._embed_chunk, (weights, chunk, buffer.ids), static)
-            for (kind, _), layer in distinct.items():
-                args = cache[0], x, layer, chunk
-                yield Program(self._prefill_layer, args, {"kind": kind, **self._of_model})
+            chunk = Chunk.of(self._by_replica, T, sizes)
+            yield (embed := Program(self._embed_chunk, (weights, chunk, buffer.ids), static))
+            x, embeddings = _results(embed)
+            for i in distinct.values():
+                args, kind = (cache[i], x, embeddings[i], layers[i], chunk), kinds[i].mixer
+                yield Program(self._prefill_layer[kind], args, {"kind": kind, **self._of_model})
+        if states := next((own for own in cache if isinstance(own, States)), None):
+            order = self._by_replica(len(states.matrices) // D)
+            yield Program(self._reordered, (states, order), static)
 
         N, by_slot = len(buffer.ids), self._by_replica(sizes.slots)
         settings = jax.tree.map(lambda x: runtime.abstract(x.dtype, (N, *x.shape[1:])), settings)
@@ -314,13 +342,14 @@ class ModelRunner:
             idle = np.zeros(by_slot.shape, bool)
             guidance = Guidance.of(StreamOptions(1, None, False), [], idle, self.vocab_size)
             guidance = guidance.placed(dataclasses.replace(decoding, planning=True))
+        how = StopAt(scalar, scalar), rules, guidance
         bursts = [
             Program(
                 self._burst,
-                (cache, weights, slots, pages, StopAt(scalar, scalar), rules, guidance),
-                self._of_model,
+                (cache, weights, slots, slot_pages_of(self._by_replica, S, sizes), *how),
+                {"width": S, **self._of_model},
             )
-            for pages in (slot_pages_of(self._by_replica, S, sizes) for S in sizes.widths)
+            for S in sizes.widths
         ]
         yield read
         yield from bursts
@@ -345,10 +374,10 @@ class ModelRunner:
 
     @property
     def _cache_bytes(self) -> int:
-        tokens = self.sizes.pages * self.sizes.page
-        return int(tokens * token_bytes(self._model_shapes.arch, self.decoding))
+        costs = page_bytes(self._model_shapes.arch, self.sizes.page, self.decoding)
+        return sum(costs[kind] * count for kind, count in self.sizes.pages.items())
 
-    def _ready_cache(self) -> list[Pages]:
+    def _ready_cache(self) -> Cache:
         if self._cache is None:
             self._cache = self.decoding.zeros_like(self._cache_shapes())
         return self._cache
@@ -356,12 +385,9 @@ class ModelRunner:
     def _by_replica(self, *shape: int) -> Any:
         return self.decoding.abstract("int32", (self.decoding.batch_shards, *shape), "batch")
 
-    def _cache_shapes(self) -> list[Pages]:
-        arch, decoding, sizes = self._model_shapes.arch, self.decoding, self.sizes
-        pages = decoding.batch_shards * sizes.pages
-        shape = pages, cached_heads(arch, decoding), sizes.page, arch.head_size
-        array = decoding.abstract(decoding.dtype, shape, "batch", "heads")
-        return [Pages(array, array)] * arch.layers
+    def _cache_shapes(self) -> Cache:
+        arch, sizes = self._model_shapes.arch, self.sizes
+        return abstract_cache(arch, sizes.pages, sizes.page, self.decoding)
 
     def _buffer_shapes(self) -> ResponseBuffer:
         rows = self.sizes.max_prompts * self.sizes.group_size

@@ -5,15 +5,18 @@ by its row in `Requests`.
 """
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from crisp_jax.sampling.cache import QueryGroups, SlotPages
+from crisp_jax.models.architecture import CacheKind
+from crisp_jax.sampling.pool import Owner, PagePool, prompt_owner
 from crisp_jax.sampling.prefill import Span
 from crisp_jax.sampling.requests import Requests
 from crisp_jax.sampling.sizes import BURST, Sizes
+from crisp_jax.sampling.tables import QueryGroups, SlotPages
 
 
 class ReplicaScheduler:
@@ -22,16 +25,17 @@ class ReplicaScheduler:
     Attributes:
         waiting: the responses that have no pages, in the order in which they will get some.
         admitted: those that have pages and can go on. The first of them have the slots.
+        pools: one for each kind of cache. A sequence has pages in all of them, or in none.
     """
 
     def __init__(self, requests: Requests, sizes: Sizes) -> None:
         self.waiting: collections.deque[int] = collections.deque()
         self.admitted: list[int] = []
+        self.pools = [PagePool(kind, sizes) for kind in sizes.pages]
         self._paused: list[int] = []  # These wait for a reply, and keep their pages if they can.
         self._requests, self._sizes = requests, sizes
-        self._free = list(range(sizes.pages))[::-1]
-        self._pages: dict[int, list[int]] = {}
-        self._prompt_pages: dict[int, list[int]] = {}  # By request.
+        self._holders: set[int] = set()  # The responses that have pages.
+        self._prompts: set[int] = set()  # The requests whose prompts have.
 
     @property
     def live(self) -> list[int]:
@@ -47,8 +51,8 @@ class ReplicaScheduler:
         self.waiting = collections.deque(row for row in self.waiting if row not in rows)
         self.admitted = [row for row in self.admitted if row not in rows]
         self._paused = [row for row in self._paused if row not in rows]
-        for row in [row for row in self._pages if row in rows]:
-            self._free += self._pages.pop(row)
+        for row in sorted(self._holders.intersection(rows)):
+            self._release(row)
         self._free_prompts()
 
     def make_way(self, done: np.ndarray) -> None:
@@ -57,22 +61,21 @@ class ReplicaScheduler:
         If pages run out, paused responses lose theirs, and then the newest. Their caches are
         rebuilt when their turn comes again.
         """
-        pages, is_paused = self._pages, self._requests.table["paused"]
+        holders, is_paused = self._holders, self._requests.table["paused"]
         begun = self._paused + self.admitted
         for row in begun:
             if done[row]:
-                self._free += pages.pop(row, [])
+                self._release(row)
         going = [row for row in begun if not (done[row] or is_paused[row])]
         self._paused = [row for row in begun if is_paused[row]]
-        self.admitted = [row for row in going if row in pages]
-        self.waiting.extendleft(row for row in going if row not in pages)
+        self.admitted = [row for row in going if row in holders]
+        self.waiting.extendleft(row for row in going if row not in holders)
         self._free_prompts()
-        while sum(map(self._lack, self.admitted)) > len(self._free):
+        while not self._fit(grown := {row: self._after_burst(row) for row in self.admitted}):
             if not self._evict_paused():
                 self.waiting.appendleft(self.admitted.pop())
                 self._evict(self.waiting[0])
-        for row in self.admitted:
-            pages[row] += self._take(self._lack(row))
+        self._reserve(grown)
 
     @property
     def has_room(self) -> bool:
@@ -88,21 +91,21 @@ class ReplicaScheduler:
         while self.waiting and len(self.admitted) < 2 * sizes.slots:
             row = self.waiting[0]
             request, prompt = int(table["request"][row]), self._requests.prompt_of(row)
-            is_new = request not in self._prompt_pages
-            for_prompt = sizes.pages_for(len(prompt) - 1) if is_new else 0
-            room_to_grow = len(self.live)
+            is_new, owner = request not in self._prompts, prompt_owner(request)
+            needed = {row: self._after_burst(row), owner: len(prompt) - 1}
             if (
-                for_prompt + self._lack(row) + room_to_grow > len(self._free)
-                or (is_new and len(self._prompt_pages) >= sizes.max_prompts)
+                not self._fit(needed, spare=len(self.live))  # Those need room to grow.
+                or (is_new and len(self._prompts) >= sizes.max_prompts)
                 or (table["length"][row] > 0 and len(self.admitted) >= sizes.slots)
             ):
                 break
             self.admitted.append(self.waiting.popleft())
-            self._pages[row] = self._take(self._lack(row))
+            self._reserve(needed)
+            self._holders.add(row)
             table["cached"][row] = 0
             if is_new:
-                self._prompt_pages[request] = pages = self._take(for_prompt)
-                span = Span(start=0, end=len(prompt) - 1, known_ids=prompt, pages=pages)
+                self._prompts.add(request)
+                span = Span(start=0, end=len(prompt) - 1, known_ids=prompt, owner=owner)
                 prompts.append(span._replace(adapter=int(table["adapter"][row])))
         return [span for span in prompts if span.end]
 
@@ -118,23 +121,35 @@ class ReplicaScheduler:
                 start=int(table["cached"][row]),
                 end=int(table["length"][row]),
                 known_ids=[table["opening"][row]],
-                pages=self._pages[row],
-                row=row,
+                owner=row,
                 adapter=int(table["adapter"][row]),
-                prompt_pages=self._prompt_pages[table["request"][row]],
+                prompt=prompt_owner(int(table["request"][row])),
                 prompt_length=int(table["opening_position"][row]),
             )
             for row in live[table["cached"][live] < table["length"][live]].tolist()
         ]
 
-    def slot_pages(self, width: int) -> SlotPages:
+    def slot_pages(self, width: int) -> dict[CacheKind, SlotPages]:
         """Returns this replica's row of the page tables, for a burst over `width` slots."""
-        tables: Any = slot_pages_of(lambda *shape: np.zeros(shape, np.int32), width, self._sizes)
-        by_request, live = collections.defaultdict(list), self.live
-        for slot, request in enumerate(self._requests.table["request"][live].tolist()):
-            pages = self._pages[live[slot]]
+        tables = slot_pages_of(lambda *shape: np.zeros(shape, np.int32), width, self._sizes)
+        for pool in self.pools:
+            if (own := tables[pool.kind]) is not None:
+                self._fill(own, pool)
+        return tables
+
+    def line_up_states(self) -> np.ndarray:
+        """Gives slot i the recurrent state i, and returns `PagePool.line_up`'s order."""
+        (pool,) = (pool for pool in self.pools if pool.kind.is_state)
+        prompts = map(prompt_owner, self._requests.table["request"][self.live].tolist())
+        return pool.line_up(list(zip(self.live, prompts, strict=True)))
+
+    def _fill(self, tables: Any, pool: PagePool) -> None:
+        by_request, table = collections.defaultdict(list), self._requests.table
+        for slot, row in enumerate(self.live):
+            pool.slide(row, int(table["length"][row]))
+            pages = pool.table(row, self._after_burst(row))
             tables.own_pages[slot, : len(pages)] = pages
-            by_request[request].append(slot)
+            by_request[int(table["request"][row])].append(slot)
         groups, M = tables.groups, tables.groups.members.shape[1]
         parts = (
             (request, slots[first : first + M])
@@ -142,44 +157,64 @@ class ReplicaScheduler:
             for first in range(0, len(slots), M)
         )
         for group, (request, members) in enumerate(parts):
-            pages = self._prompt_pages[request]
+            pages = pool.table(prompt_owner(request))
             groups.prompt_pages[group, : len(pages)] = pages
             groups.prompt_length[group] = len(self._requests[request].prompt) - 1
-            groups.members[group, : len(members)] = members
+            groups.members[group] = members + members[:1] * (M - len(members))
             groups.place[members] = group * M + np.arange(len(members))
-        return tables
 
-    def _lack(self, row: int) -> int:
-        """Returns how many more pages a response needs for the next burst."""
+    def _after_burst(self, row: int) -> int:
+        """Returns the most tokens that a response can have after the next burst."""
         table = self._requests.table
-        longest = min(int(table["length"][row]) + BURST, int(table["limit"][row]))
-        return self._sizes.pages_for(longest) - len(self._pages.get(row, ()))
+        return min(int(table["length"][row]) + BURST, int(table["limit"][row]))
 
-    def _take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+    def _fit(self, tokens: Mapping[Owner, int], spare: int = 0) -> bool:
+        """Returns whether these sequences can grow so far, with `spare` pages of keys left."""
+        return all(
+            sum(itertools.starmap(pool.lack, tokens.items())) + spare * (not pool.kind.is_state)
+            <= pool.unreserved
+            for pool in self.pools
+        )
+
+    def _reserve(self, tokens: Mapping[Owner, int]) -> None:
+        for pool, (owner, count) in itertools.product(self.pools, tokens.items()):
+            pool.reserve(owner, count)
+
+    def _release(self, owner: Owner) -> None:
+        self._holders.discard(owner)
+        for pool in self.pools:
+            pool.release(owner)
 
     def _evict_paused(self) -> bool:
         """Takes the pages of the newest paused response. Returns whether there was one."""
-        if holders := [row for row in self._paused if row in self._pages]:
+        if holders := [row for row in self._paused if row in self._holders]:
             self._evict(holders[-1])
         return bool(holders)
 
     def _evict(self, row: int) -> None:
-        self._free += self._pages.pop(row)
+        self._release(row)
         self._free_prompts()
 
     def _free_prompts(self) -> None:
         next_up = [self.waiting[0]] if self.waiting else []
-        needed = set(self._requests.table["request"][[*self._pages, *next_up]].tolist())
-        for request in sorted(self._prompt_pages.keys() - needed):
-            self._free += self._prompt_pages.pop(request)
+        needed = set(self._requests.table["request"][[*self._holders, *next_up]].tolist())
+        for request in sorted(self._prompts - needed):
+            self._release(prompt_owner(request))
+        self._prompts &= needed
 
 
-def slot_pages_of(make: Callable[..., Any], S: int, sizes: Sizes) -> SlotPages:
-    """Returns page tables in which each array is `make(*shape)`, for a shape without the D."""
+def slot_pages_of(make: Callable[..., Any], S: int, sizes: Sizes) -> dict[CacheKind, Any]:
+    """Returns page tables in which each array is `make(*shape)`, for a shape without the D.
+
+    Recurrent states need none, since they are lined up with the slots.
+    """
     W, M = sizes.slot_groups(S)
     own, shared = sizes.pages_for(sizes.max_tokens), sizes.pages_for(sizes.max_prompt_length)
-    return SlotPages(make(S, own), QueryGroups(make(W, M), make(S), make(W, shared), make(W)))
+
+    def tables() -> SlotPages:
+        return SlotPages(make(S, own), QueryGroups(make(W, M), make(S), make(W, shared), make(W)))
+
+    return {kind: None if kind.is_state else tables() for kind in sizes.pages}
 
 
 def deal(rows: Sequence[int], requests: Requests, replicas: Sequence[ReplicaScheduler]) -> None:

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
-from crisp_jax.models.architecture import Architecture
-from crisp_jax.models.attention import cached_heads
-from crisp_jax.models.flops import layer_weights
+from crisp_jax.models.architecture import Architecture, CacheKind
+from crisp_jax.models.flops import applied_weights
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.cache import page_bytes
 from data_gen.common.errors import InputError
 
 BURST = 64  # The most tokens that a slot decodes before the host reads the lengths again.
@@ -95,7 +94,7 @@ class Sizes(NamedTuple):
     slots: int  # The responses that it decodes at once.
     widths: tuple[int, ...]  # The compiled numbers of slots, widest first.
     share: int  # The responses of the workload that fall to it.
-    pages: int
+    pages: Mapping[CacheKind, int]
     page: int  # The tokens in a page.
     chunk_lengths: tuple[int, ...]  # The compiled lengths of a prefill chunk, longest first.
     tile: int  # The most tokens of a chunk that read their pages together.
@@ -119,36 +118,80 @@ class Sizes(NamedTuple):
         """
         B, G, P, R, multi_turn = workload
         on_cpu = decoding.platform == "cpu"
-        page = 64 if on_cpu else 256
-        room = int(spare / token_bytes(arch, decoding) / page)
-        for_prompt, for_response = -(-P // page), -(-R // page)
-        # Past these, a step is bound by arithmetic, and a wider one is no quicker for each token.
-        widest = min(
-            64 if on_cpu else MOST_SLOTS, int(room / (for_response / 2 + for_prompt / G + 1))
-        )
-        share = -(-B * G // decoding.batch_shards)
-        slots = min(decoding.slots or max(widest, 1), share)
-        cached = share if multi_turn else slots  # An episode keeps its pages while it waits.
-        prompts = min(B, -(-share // G) + 1, 2 * cached + 1)
-        enough = cached * (for_response + 2) + prompts * for_prompt
-        least = for_response + 2 * for_prompt
-        return cls(
-            slots=slots,
-            widths=_widths(slots, arch, decoding),
+        page, share = 64 if on_cpu else 256, -(-B * G // decoding.batch_shards)
+        # On a TPU, a tile's queries and results for all heads must fit in the core's memory.
+        queries = max((arch.heads * kind.head_size for kind in arch.attention_kinds), default=0)
+        sizes = cls(
+            slots=0,
+            widths=(),
             share=share,
-            pages=max(least, min(room, enough)),
+            pages={},
             page=page,
             chunk_lengths=chunk_lengths,
-            # On a TPU, a tile's queries and results for all heads must fit in the core's memory.
-            tile=32 if on_cpu else 64 if arch.heads * arch.head_size <= 4096 else 16,
+            tile=32 if on_cpu else 64 if queries <= 4096 else 16,
             max_prompts=B,
             group_size=G,
             max_prompt_length=P,
             max_tokens=R,
         )
+        costs = page_bytes(arch, page, decoding)
+        spare -= sum(cost * sizes.passing_pages(kind) for kind, cost in costs.items())
+        per_slot = sum(cost * sizes._usual_pages(kind) for kind, cost in costs.items())
+        # Past these, a step is bound by arithmetic, and a wider one is no quicker for each token.
+        widest = min(64 if on_cpu else MOST_SLOTS, int(spare / per_slot))
+        slots = min(decoding.slots or max(widest, 1), share)
+        sizes = sizes._replace(slots=slots, widths=_widths(slots, arch, decoding))
+        cached = share if multi_turn else slots  # An episode keeps its pages while it waits.
+        return sizes._replace(pages=sizes._shared_out(spare, costs, cached))
+
+    def _usual_pages(self, kind: CacheKind) -> float:
+        """Returns what a slot holds, with its share of the prompts.
+
+        Once slots are refilled, about a quarter of a prompt's responses run at any one time.
+        """
+        if kind.is_state:
+            return 1 + min(4 / self.group_size, 1)
+        own = min(self.pages_for(self.max_tokens) / 2 + 1, self.pages_held(kind, 1 << 30))
+        return own + self.pages_held(kind, self.max_prompt_length) / self.group_size
+
+    def _shared_out(
+        self, spare: float, costs: Mapping[CacheKind, int], cached: int
+    ) -> dict[CacheKind, int]:
+        """Returns the pages of each kind: the slots' usual ones, and then more while they fit."""
+        prompts = min(self.max_prompts, -(-self.share // self.group_size) + 1, 2 * cached + 1)
+        least, usual, enough = {}, {}, {}
+        for kind in costs:
+            own = self.pages_held(kind, self.max_tokens)
+            for_prompt = self.pages_held(kind, self.max_prompt_length)
+            least[kind] = 2 * for_prompt + (self.slots if kind.is_state else own)
+            enough[kind] = cached * (own + (0 if kind.is_state else 2)) + prompts * for_prompt
+            usual[kind] = min(self.slots * self._usual_pages(kind), enough[kind])
+        for_usual, for_all = (sum(costs[k] * own[k] for k in costs) for own in (usual, enough))
+        scale = min(spare / for_usual, 1)
+        more = min(max(spare - for_usual, 0) / max(for_all - for_usual, 1), 1)
+        counts = {kind: scale * own + more * (enough[kind] - own) for kind, own in usual.items()}
+        return {
+            kind: max(least[kind], round(counts[kind])) + self.passing_pages(kind)
+            for kind in sorted(costs)
+        }
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page)
+
+    def table_length(self, kind: CacheKind, tokens: int) -> int:
+        """Returns how many pages a sequence of that many tokens has had."""
+        return min(tokens, 1) if kind.is_state else self.pages_for(tokens)
+
+    def pages_held(self, kind: CacheKind, tokens: int) -> int:
+        """Returns the most of those that it has at once, outside a chunk."""
+        in_window = self.pages_for(kind.window) + self.pages_for(BURST) + 1
+        return min(self.table_length(kind, tokens), in_window if kind.window else tokens)
+
+    def passing_pages(self, kind: CacheKind) -> int:
+        """Returns the pages that a chunk needs for tokens which are out of the window after it."""
+        longest = max(self.max_prompt_length, self.max_tokens)
+        slides = self.pages_held(kind, longest) < self.table_length(kind, longest)
+        return self.pages_for(self.chunk_lengths[0]) if slides else 0
 
     def slot_groups(self, width: int) -> tuple[int, int]:
         """Returns W and M: `width` slots attend to their prompts in W groups of at most M.
@@ -183,7 +226,7 @@ def chunk_lengths(
     prompts = -(-workload.max_prompts // decoding.batch_shards) * workload.max_prompt_length
     longest = min(fits, max(prompts, workload.max_tokens) * 8 // 7)
     useful = [length for length in lengths if length <= longest] or [min(lengths[-1], fits)]
-    return _worth_compiling(useful, arch.layers * layer_weights(arch), decoding)
+    return _worth_compiling(useful, applied_weights(arch), decoding)
 
 
 def _widths(slots: int, arch: Architecture, decoding: Runtime) -> tuple[int, ...]:
@@ -193,7 +236,7 @@ def _widths(slots: int, arch: Architecture, decoding: Runtime) -> tuple[int, ...
     """
     narrower = (128, 64, 32, 16, 4, 1) if decoding.platform == "cpu" else (128, 32, 8)
     widths = [slots, *(width for width in narrower if width <= slots * 3 / 4)]
-    weights = arch.layers * layer_weights(arch) + arch.vocab_size * arch.width
+    weights = applied_weights(arch) + arch.vocab_size * arch.width
     return _worth_compiling(widths, weights, decoding)
 
 
@@ -208,12 +251,3 @@ def _worth_compiling(counts: list[int], weights: int, decoding: Runtime) -> tupl
             quarters = [own for own in counts if 4 * own <= count and count > 16]
             return (*counts[: i + 1], *quarters[:1])
     return tuple(counts)
-
-
-def token_bytes(arch: Architecture, decoding: Runtime) -> float:
-    """Returns what one token takes of one chip's cache."""
-    heads, tensor = cached_heads(arch, decoding), decoding.mesh.shape["tensor"]
-    own_heads = heads if heads % tensor else heads // tensor
-    # A TPU's tiles pad a head to a multiple of 128.
-    size = arch.head_size + (-arch.head_size % 128 if decoding.platform == "tpu" else 0)
-    return 2 * arch.layers * own_heads * size * jnp.dtype(decoding.dtype).itemsize

@@ -5,6 +5,7 @@ A schedule spans the epochs or GRPO's budget, or `steps` if that is longer.
 
 import functools
 import math
+import re
 
 import optax
 from optax.contrib import MuonDimensionNumbers
@@ -17,12 +18,15 @@ from crisp_jax.training.trainer import Trainer
 # Muon's updates are scaled to the size that AdamW's usually have (Liu et al., 2025), so that one
 # learning rate and one weight decay suit both.
 _ADAMW_UPDATE_RMS = 0.2
+_NO_MATRIX = re.compile(r"((norm(_\d)?|conv1d)\.weight|bias|alpha_[pn]|A_log|scale)$")
 
 
 def make_trainer(model: Model, config: TrainerConfig) -> Trainer:
     """Returns a trainer whose `update_scale` is its learning rate."""
     optimizer = _optimizer(config.optimizer, config.b1, config.b2, config.weight_decay)
-    trainer = Trainer(model, optimizer, max_grad_norm=config.max_grad_norm)
+    trainer = Trainer(
+        model, optimizer, max_grad_norm=config.max_grad_norm, balance_weight=config.balance_weight
+    )
     trainer.update_scale = config.learning_rate
     return trainer
 
@@ -59,9 +63,7 @@ def _optimizer(
 
 
 def _matrices(params: Weights) -> dict[str, bool]:
-    return {
-        name: not name.endswith(("norm.weight", "bias", "alpha_p", "alpha_n")) for name in params
-    }
+    return {name: not _NO_MATRIX.search(name) for name in params}
 
 
 def _layer_matrices(params: Weights) -> dict[str, MuonDimensionNumbers | None]:

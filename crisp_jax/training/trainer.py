@@ -1,5 +1,6 @@
 """The trainer: any Optax optimiser, and any loss over packed rows."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from crisp_jax.objectives.microbatch import Loss
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.statistics.metrics import Mean, Metrics
+from crisp_jax.training import balance
 from crisp_jax.training.groups import BatchShape, Group
 from crisp_jax.training.packed_batch import PackedBatch
 from crisp_jax.training.update import (
@@ -27,7 +29,9 @@ from crisp_jax.training.update import (
     initial_opt_state,
     microbatch_gradients,
     microbatch_means,
+    microbatch_usage,
 )
+from data_gen.common.errors import InputError
 
 Data = Rollout | Sequence[Group] | PackedBatch
 
@@ -42,6 +46,8 @@ class Trainer:
         model: from `load_model`. Its `nnx.Param`s are trained.
         optimizer: any Optax transformation. It is given the gradient of the batch's mean loss.
         max_grad_norm: above 0, that gradient is first clipped to this global norm.
+        balance_weight: above 0, the weight of a loss that keeps a mixture's experts evenly used.
+            It costs one more forward pass, and is reported as "expert_balance".
         reserved_bytes: what other models and samplers hold on each chip during a step.
 
     Attributes:
@@ -56,12 +62,15 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         *,
         max_grad_norm: float = 0.0,
+        balance_weight: float = 0.0,
         reserved_bytes: int = 0,
     ) -> None:
         params, self._frozen = split_trained(model.decoder)
         if not params:
             raise ValueError("The model has no weight to train. Load it with trainable=True.")
-        self.model, self.runtime = model, model.runtime
+        if balance_weight and not any(kind.has_experts for kind in model.decoder.arch.kinds):
+            raise InputError("This model has no experts to balance. Leave balance_weight at 0.")
+        self.model, self.runtime, self.balance_weight = model, model.runtime, balance_weight
         self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
         self.opt_state = initial_opt_state(optimizer, params, self._frozen, self.runtime)
         self.update_scale, self.reserved_bytes = 1.0, reserved_bytes
@@ -154,7 +163,12 @@ class Trainer:
             shapes: from `pack_shapes`.
         """
         yield from shapes.programs or ()
-        yield from self._gradient_programs(loss, shapes, args, kwargs)
+        prices = None
+        if self.balance_weight:
+            yield from (counting := list(self._usage_programs(loss, shapes, args, kwargs)))
+            usage = counting[0].fn.eval_shape(*counting[0].args, **counting[0].static)
+            prices = self.runtime.abstract("float32", usage.routing.choices.shape)
+        yield from self._gradient_programs(loss, shapes, args, kwargs, prices)
         total = self._abstract_total()
         yield Program(add_gradients, (total, total), {})
         yield self._update_program(total)
@@ -162,8 +176,13 @@ class Trainer:
     def _sum_gradients(
         self, loss: Loss, batch: PackedBatch, args: tuple, kwargs: dict[str, Any]
     ) -> tuple[GradientSum, Metrics]:
-        total, metrics = None, Metrics()
-        for program in self._gradient_programs(loss, batch, args, kwargs):
+        total, metrics, prices = None, Metrics(), None
+        if self.balance_weight and batch.microbatches:
+            counting = self._usage_programs(loss, batch, args, kwargs)
+            usage = functools.reduce(optax.tree.add, (p.fn(*p.args, **p.static) for p in counting))
+            prices, means = balance.prices(usage, self.balance_weight)
+            metrics = Metrics(means)
+        for program in self._gradient_programs(loss, batch, args, kwargs, prices):
             own, means = program.fn(*program.args, **program.static)
             metrics += Metrics(means)
             if total is not None:
@@ -175,13 +194,21 @@ class Trainer:
             total = self.runtime.zeros_like(self._abstract_total())
         return total, metrics
 
-    def _gradient_programs(
+    def _usage_programs(
         self, loss: Loss, batch: PackedBatch, args: tuple, kwargs: dict[str, Any]
+    ) -> Iterator[Program]:
+        args, kwargs = jax.tree.map(self._replicated, (args, kwargs))
+        for microbatch in batch.on_devices():
+            inputs = self.model.decoder, microbatch, args, kwargs
+            yield Program(microbatch_usage, inputs, {"loss": loss, "runtime": self.runtime})
+
+    def _gradient_programs(
+        self, loss: Loss, batch: PackedBatch, args: tuple, kwargs: dict[str, Any], prices: Any
     ) -> Iterator[Program]:
         args, kwargs = jax.tree.map(self._replicated, (args, kwargs))
         params, static = self.params, {"loss": loss, "runtime": self.runtime}
         for microbatch in batch.on_devices():
-            inputs = params, self._frozen, microbatch, args, kwargs
+            inputs = params, self._frozen, microbatch, args, kwargs, prices
             yield Program(microbatch_gradients, inputs, static)
 
     def _update_program(self, total: GradientSum) -> Program:

@@ -13,6 +13,7 @@ from crisp_jax.models.model import Model
 from crisp_jax.objectives.microbatch import Loss, Microbatch
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.statistics.metrics import Mean
+from crisp_jax.training.balance import Usage, recorded, recording
 
 
 class GradientSum(NamedTuple):
@@ -29,16 +30,22 @@ def microbatch_gradients(
     batch: Microbatch,
     args: tuple,
     kwargs: Mapping[str, Any],
+    prices: Array | None = None,
     *,
     loss: Loss,
     runtime: Runtime,
 ) -> tuple[GradientSum, dict[str, Mean]]:
-    """Returns the loss with its gradient, and the loss's other means."""
+    """Returns the loss with its gradient, and the loss's other means.
+
+    With the `prices` of `balance.prices`, the gradient includes that of the balancing loss.
+    """
 
     def total(params: Weights) -> tuple[ArrayLike, dict[str, Mean]]:
-        model = Model(with_weights(frozen, params), runtime)
+        decoder = with_weights(frozen, params)
+        model = Model(decoder if prices is None else recording(decoder), runtime)
         means = _named_means(loss(model, batch.with_response_ids(), *args, **kwargs))
-        return means["loss"].total, means
+        balance = 0 if prices is None else (prices * recorded(model.decoder).probabilities).sum()
+        return means["loss"].total + balance, means
 
     gradients, means = jax.grad(total, has_aux=True)(params)
     own = Mean._make(jnp.asarray(x, jnp.float32) for x in means.pop("loss"))
@@ -57,6 +64,23 @@ def microbatch_means(
 ) -> dict[str, Mean]:
     """Returns the loss's means, from a forward pass alone."""
     return _named_means(loss(Model(decoder, runtime), batch.with_response_ids(), *args, **kwargs))
+
+
+@jax.jit(static_argnames=("loss", "runtime"))
+def microbatch_usage(
+    decoder: Decoder,
+    batch: Microbatch,
+    args: tuple,
+    kwargs: Mapping[str, Any],
+    *,
+    loss: Loss,
+    runtime: Runtime,
+) -> Usage:
+    """Returns how a forward pass of the loss uses the experts."""
+    model = Model(recording(decoder), runtime)
+    own = _named_means(loss(model, batch.with_response_ids(), *args, **kwargs))["loss"]
+    usage = Usage(recorded(model.decoder), own._replace(total=0.0))
+    return jax.tree.map(lambda x: runtime.constrain(jnp.asarray(x, jnp.float32)), usage)
 
 
 @jax.jit(donate_argnums=0)

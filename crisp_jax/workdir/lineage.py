@@ -16,7 +16,10 @@ from data_gen.common.settings import differences, flatten
 
 BRANCHED = "policy"  # The folder of the stage that a branch goes on with.
 # These decide what a checkpoint's arrays are. With carry-over it holds unfinished groups too.
-_FIXED = "grpo.lora_rank", "grpo.lora_alpha", "grpo.train_layers", "grpo.optimizer"
+_FIXED = (
+    *("grpo.lora_rank", "grpo.lora_alpha", "grpo.lora_experts"),
+    *("grpo.train_layers", "grpo.optimizer"),
+)
 _FIXED_BY_CARRY_OVER = (
     *("seed", "grpo.batch_size", "grpo.group_size", "grpo.environment"),
     *("policy.max_response_length", "policy.format"),

@@ -23,6 +23,8 @@ _ADDED: dict[str, Any] = {
     "grpo.accept_edits": False,
     "grpo.int8": [],
     **{f"{trainer}.optimizer": "adamw" for trainer in _TRAINERS},
+    **{f"{trainer}.lora_experts": False for trainer in _TRAINERS},
+    **{f"{trainer}.balance_weight": 0.0 for trainer in _TRAINERS},
     # A stored run is now evaluated by the papers' protocols, so these have today's defaults.
     "eval.culshield.position_check": False,
     "eval.culturebank.split_by": "paper",

@@ -17,7 +17,7 @@ T = TypeVar("T")
 # Every decoded token goes through all the adapters, so past these sharing gains little.
 _MOST_TRIALS, _MOST_RANKS = 32, 1024
 _SHARED_BLOCKS = "init_from", "data", "planted", "mesh", "runtime", "policy"
-_SHARED_KEYS = {"lora_rank", "lora_alpha", "train_layers", "int8", "environment"}
+_SHARED_KEYS = {"lora_rank", "lora_alpha", "lora_experts", "train_layers", "int8", "environment"}
 _SHARED_KEYS |= {"reward_model", "ngs_model"}
 
 

@@ -53,7 +53,8 @@ class _LocalModels:
     def bytes_for(self, name: str) -> int:
         """The weights count twice, since the sampler keeps its own copy."""
         arch, runtime = self._folder(name).arch, self._runtime
-        weights = arch.layers * layer_weights(arch) + 2 * arch.vocab_size * arch.width
+        weights = sum(layer_weights(arch, kind, all_experts=True) for kind in arch.kinds)
+        weights += arch.vocab_size * (2 * arch.width + arch.layers * arch.per_layer_width)
         return int(2 * weights * jnp.dtype(runtime.dtype).itemsize + _CACHE_SHARE * runtime.memory)
 
     async def complete(self, name: str, body: bytes) -> bytes:

@@ -53,12 +53,20 @@ def loops_of_unknown_count(text):
         ("CohereLabs/c4ai-command-r7b-12-2024", 4, "h100-8", ["mesh.tensor=2"]),
         ("swiss-ai/Apertus-8B-Instruct-2509", 4, "h100-8", ["mesh.tensor=2"]),
         (EXPERTS, 2, "h100-8", ["mesh.tensor=4"]),
+        ("Qwen/Qwen3.5-4B", 8, "h100-8", ["mesh.tensor=2"]),
+        ("Qwen/Qwen3.5-35B-A3B", 4, "h100-8", ["mesh.tensor=4", "grpo.lora_rank=16"]),
+        ("google/gemma-4-E4B-it", 4, "h100-8", ["mesh.tensor=2"]),
+        ("google/gemma-4-26B-A4B-it", 2, "h100-8", ["mesh.tensor=2"]),
     ],
 )
 def test_every_program_of_grpo_compiles_with_its_kernels_in_the_estimated_memory(
     monkeypatch, policy, layers, topology, overrides
 ):
-    monkeypatch.setitem(SHAPES, policy, SHAPES[policy] | {"num_hidden_layers": layers})
+    shape = SHAPES[policy] | {"num_hidden_layers": layers}
+    if "gemma-4" in policy:
+        shape["layer_types"] = ["sliding_attention", "full_attention"] * (layers // 2)
+        shape["num_kv_shared_layers"] = layers - 2
+    monkeypatch.setitem(SHAPES, policy, shape)
     texts, scratch = {}, []
     for part, programs in compiled_parts(grpo_config(policy, *overrides), topology):
         texts |= {name: own.as_text() for name, own in programs.items()}
@@ -75,7 +83,7 @@ def test_every_program_of_grpo_compiles_with_its_kernels_in_the_estimated_memory
     update = texts["microbatch_gradients"]
     assert "flash_dq" in update and "flash_dkv" in update
     assert ("grouped_gradient" in update) == ("grouped_product" in texts["burst"])
-    assert ("grouped_gradient" in update) == (policy == EXPERTS)
+    assert ("grouped_gradient" in update) == (read_architecture(shape).experts is not None)
     for estimate, compiled in scratch:
         assert 0.9 * compiled - 0.1 < estimate < 1.4 * compiled + 0.3, scratch
 

@@ -76,7 +76,9 @@ def few_pages(sampler, pages):
     """Shrinks the part of the cache that is used, without compiling anything."""
     runner = sampler._runner
     runner._ready_cache()
-    sizes, runner.sizes = runner.sizes, runner.sizes._replace(pages=pages)
+    sizes = runner.sizes
+    fewer = {kind: pages + sizes.passing_pages(kind) for kind in sizes.pages if not kind.is_state}
+    runner.sizes = sizes._replace(pages=sizes.pages | fewer)
     sampler._batcher.requeue()
     try:
         yield

@@ -6,9 +6,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from crisp_jax.data.packing import Packer
 from crisp_jax.models.chat import EncodedGroup
+from crisp_jax.models.decoder import Decoder
+from crisp_jax.models.families import read_architecture
+from crisp_jax.models.io.layouts import as_stored
+from crisp_jax.models.io.weights import by_layer
 from crisp_jax.parallel.mesh import make_mesh
 from crisp_jax.parallel.runtime import Runtime
 
@@ -24,6 +29,55 @@ TEXT = [
     "Bow to the host. Wait for the elder, and thank the guests. What now?",
     "user assistant system Answer Answer: Rationale",
 ]
+
+
+GEMMA = {"sliding_window": 6, "query_pre_attn_scalar": 12, "tie_word_embeddings": False}
+_QWEN3_5 = {"num_hidden_layers": 4, "full_attention_interval": 2, "head_dim": 16}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+_GEMMA4 = {"sliding_window": 6, "global_head_dim": 16, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {"tie_word_embeddings": False, "layer_types": ["sliding_attention", "full_attention"]}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 16}
+# The keys of a tiny model that has all that sets its family apart. A name's first word is that.
+SHAPES = {
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA
+    | {"num_hidden_layers": 3, "sliding_window_pattern": 2}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "cohere2": {"sliding_window": 6, "sliding_window_pattern": 2, "logit_scale": 0.7}
+    | {"tie_word_embeddings": False},
+    "apertus": {},
+    "mistral": {"sliding_window": 6},
+    "smollm3": {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "tie_word_embeddings": False},
+    "qwen3_moe": _EXPERTS | {"num_experts_per_tok": 2, "norm_topk_prob": True},
+    "qwen3_moe mixed": _EXPERTS | {"num_experts_per_tok": 2, "mlp_only_layers": [0]},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5
+    | _EXPERTS
+    | {"num_hidden_layers": 2, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 24},
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCAB},
+    "gemma4_text experts": _GEMMA4
+    | _KEYS_AS_VALUES
+    | _EXPERTS
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
+    "gemma4_unified_text": _GEMMA4 | _KEYS_AS_VALUES,
+}
+
+
+NEWEST = "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "gemma4_text experts"
+
+
+def mostly_slow(names, *, but):
+    return [pytest.param(name, marks=() if name in but else pytest.mark.slow) for name in names]
+
+
+def of_family(models, name, **more):
+    """The folder of one of `SHAPES`, from the `models` fixture."""
+    return models(name.split()[0], **SHAPES.get(name, {}) | more)
 
 
 def runtime(data=1, fsdp=1, tensor=1, **options):
@@ -87,7 +141,10 @@ def write_model(folder, family="qwen3", labels=0, *, seed=0, corpus=tuple(TEXT),
     )
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(float("norm" in name), 0.2)
+            weight.normal_(float("norm" in name or "scale" in name), 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.7, 1.2)
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
@@ -136,17 +193,10 @@ def torch_log_probs(model, prompt, response, temperature=1.0, top_k=0, top_p=1.0
 def assert_same_gradients(ours, model, tolerance=1e-4):
     """Compares each of our gradients with torch's, relative to that weight's largest."""
     theirs = {name: w.grad.numpy() for name, w in model.named_parameters()}
-    flat = {}
-    for name, grad in ours.items():
-        if name.startswith("stacks.0."):
-            flat |= {f"model.layers.{i}.{name[9:]}": layer for i, layer in enumerate(grad)}
-        else:
-            flat[name if name in theirs else f"model.{name}"] = grad
-    for name in [name for name in flat if name.endswith("experts.down_proj.weight")]:
-        stem = name.removesuffix("down_proj.weight")  # In memory, transformers joins two of them.
-        pair = [flat.pop(f"{stem}{part}_proj.weight") for part in ("gate", "up")]
-        flat |= {f"{stem}gate_up_proj": np.concatenate(pair, 1), f"{stem}down_proj": flat.pop(name)}
-    assert_close(flat, theirs, tolerance)
+    decoder = Decoder(read_architecture(model.config.to_dict()))
+    by_name = by_layer(decoder, ours).items()
+    in_order = sorted(by_name, key=lambda item: item[0])  # Experts' gates come before their ups.
+    assert_close(dict(as_stored(in_order, fuses_experts=True)), theirs, tolerance)
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -3,7 +3,8 @@
 A module defines `NAME`, the prefix of transformers' classes for it, and `architecture`, which reads
 its config. It may define `CLASSIFIER`, if its classifier's class has another prefix, and `KEYS`,
 the config keys that it reads beyond the common ones (by default `hidden_act` and `sliding_window`).
-A config that sets any other key is refused.
+`ROPE_KEYS` does the same for `rope_parameters`. A config that sets any other key is refused. If
+other keys than the number and the types of layers change when a model is cut down, `cut` says how.
 """
 
 import copy
@@ -17,7 +18,8 @@ from data_gen.common.errors import InputError
 
 FAMILIES = (
     *("qwen3", "qwen3_moe", "qwen2", "llama", "mistral", "smollm3", "gemma2", "gemma3_text"),
-    *("cohere2", "apertus"),
+    *("cohere2", "apertus", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("gemma4_text", "gemma4_unified_text"),
 )
 
 
@@ -39,6 +41,21 @@ def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     from transformers import AutoConfig  # Slow to import.
 
     return AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+
+
+def cut_config(config: Mapping[str, Any], layers: int, source: str = "the model") -> dict[str, Any]:
+    """Returns the config of a model's lowest `layers`, as transformers must be given it."""
+    resolved, changed = with_defaults(config), {"num_hidden_layers": layers}
+    if config.get("layer_types"):
+        changed["layer_types"] = config["layer_types"][:layers]
+    if layers < resolved["num_hidden_layers"] and hasattr(
+        own := family(config["model_type"]), "cut"
+    ):
+        try:
+            changed |= own.cut(resolved, layers)
+        except ValueError as error:
+            raise InputError(f"{source} can't be cut to {layers} layers: {error}.") from None
+    return {**config, **changed}
 
 
 def read_architecture(config: Mapping[str, Any], source: str = "the model") -> Architecture:

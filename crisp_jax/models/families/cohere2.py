@@ -1,9 +1,7 @@
 """Cohere2: LayerNorm, attention beside the MLP, and an interleaved RoPE in sliding layers only."""
 
-import dataclasses
-
-from crisp_jax.models.architecture import Architecture, LayerKind
-from crisp_jax.models.families.standard import Config, standard
+from crisp_jax.models.architecture import Architecture, AttentionKind
+from crisp_jax.models.families.standard import Config, attention_kind, require, standard
 
 NAME = "Cohere2"
 # Published configs state these, which transformers takes for granted.
@@ -21,21 +19,19 @@ KEYS = {
 
 
 def architecture(config: Config) -> Architecture:
-    for key, value in (_ALWAYS | {"use_embedding_sharing": config["tie_word_embeddings"]}).items():
-        if config.get(key, value) != value:
-            raise NotImplementedError(f"{key}={config[key]}")
-    arch = standard(
+    require(config, _ALWAYS | {"use_embedding_sharing": config["tie_word_embeddings"]})
+
+    def mixer_of(_: int, layer_type: str) -> AttentionKind:
+        kind = attention_kind(config, layer_type)
+        return kind if kind.spec.window else kind.without_rope()
+
+    return standard(
         {**config, "rms_norm_eps": config["layer_norm_eps"]},
+        mixer_of=mixer_of,
+        rope_is_interleaved=True,
         centred_norms=True,
         norm_names=("input_layernorm",),
         logit_scale=config["logit_scale"],
         qkv_bias=config["attention_bias"],
         out_bias=config["attention_bias"],
     )
-    return dataclasses.replace(arch, kinds=tuple(map(_with_its_rope, arch.kinds)))
-
-
-def _with_its_rope(kind: LayerKind) -> LayerKind:
-    if kind.attention.window:
-        return dataclasses.replace(kind, rope_is_interleaved=True)
-    return LayerKind((0.0,) * len(kind.rope_frequencies))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from crisp_jax.models.architecture import Architecture
-from crisp_jax.models.families.standard import Config, standard
+from crisp_jax.models.families.standard import Config, attention_kind, standard
 
 NAME = "Gemma2"
 KEYS = {
@@ -15,11 +15,12 @@ KEYS = {
 def architecture(config: Config, **more: Any) -> Architecture:
     if config["use_bidirectional_attention"]:
         raise NotImplementedError("bidirectional attention")
+    cap = config["attn_logit_softcapping"] or 0.0
+    scale = (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5
     return standard(
         {**config, "hidden_act": config["hidden_activation"]},
-        score_cap=config["attn_logit_softcapping"] or 0.0,
+        mixer_of=lambda _, name: attention_kind(config, name, cap=cap, query_scale=scale),
         logit_cap=config["final_logit_softcapping"] or 0.0,
-        query_scale=(config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5,
         embedding_scale=config["hidden_size"] ** 0.5,
         norm_offset=1.0,
         output_norms=True,

@@ -54,6 +54,7 @@ _READ_BY_ROPE = {
     "default": _ROPE | {"original_max_position_embeddings"},
     "linear": _SCALED_ROPE,
     "llama3": _SCALED_ROPE | {"low_freq_factor", "high_freq_factor"},
+    "proportional": _ROPE | {"factor", "partial_rotary_factor"},
     "yarn": _SCALED_ROPE | {"beta_fast", "beta_slow", "truncate", "attention_factor", "finetuned"},
 }
 
@@ -72,12 +73,14 @@ def unimplemented_keys(stated: Config, resolved: Config) -> dict[str, Any]:
         stated: what config.json holds.
         resolved: the same config with transformers' defaults filled in.
     """
-    read = _READ | TOKEN_RULES | getattr(family(stated["model_type"]), "KEYS", _STANDARD_FAMILY)
+    module = family(stated["model_type"])
+    read = _READ | TOKEN_RULES | getattr(module, "KEYS", _STANDARD_FAMILY)
     rope = resolved["rope_parameters"]
     ropes = [own for own in rope.values() if isinstance(own, Mapping)] or [rope]
     unknown = {k: v for k, v in stated.items() if k not in read and not is_inert(k)}
     for own in ropes:
-        unknown |= {k: v for k, v in own.items() if k not in _READ_BY_ROPE[own["rope_type"]]}
+        of_rope = _READ_BY_ROPE[own["rope_type"]] | getattr(module, "ROPE_KEYS", set())
+        unknown |= {k: v for k, v in own.items() if k not in of_rope}
     return {k: v for k, v in unknown.items() if not _is_harmless(k, v, resolved, ropes)}
 
 
@@ -103,7 +106,7 @@ def _is_harmless(key: str, value: Any, config: Config, ropes: list[Config]) -> b
         case "sliding_window_pattern":
             return value == 2 and config["model_type"] == "gemma2"
         case "use_qk_norm":
-            return bool(value) == config["model_type"].startswith(("qwen3", "gemma3"))
+            return bool(value) == config["model_type"].startswith(("qwen3", "gemma3", "gemma4"))
         case "problem_type":  # We always apply a softmax to a head with two outputs.
             return value in (None, "single_label_classification") or len(config["id2label"]) != 2
         case "auto_map":  # A model's own code is never run.

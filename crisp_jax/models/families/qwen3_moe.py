@@ -1,8 +1,8 @@
-"""Qwen3 with a mixture of experts in every layer."""
+"""Qwen3 with a mixture of experts in every layer, or in some."""
 
 import dataclasses
 
-from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.architecture import Architecture, Experts
 from crisp_jax.models.families import qwen3
 from crisp_jax.models.families.standard import Config
 
@@ -14,11 +14,17 @@ KEYS = qwen3.KEYS | {
 
 
 def architecture(config: Config) -> Architecture:
-    if config["mlp_only_layers"] or config["decoder_sparse_step"] != 1:
-        raise NotImplementedError("dense layers among those with experts")
-    return dataclasses.replace(
-        qwen3.architecture({**config, "intermediate_size": config["moe_intermediate_size"]}),
-        experts=config.get("num_local_experts") or config["num_experts"],
-        chosen_experts=config["num_experts_per_tok"],
-        rescales_experts=config["norm_topk_prob"],
+    arch, step = qwen3.architecture(config), config["decoder_sparse_step"]
+    kinds = [
+        kind
+        if i in (config["mlp_only_layers"] or ()) or (i + 1) % step
+        else dataclasses.replace(kind, mlp_width=0, has_experts=True)
+        for i, kind in enumerate(arch.kinds)
+    ]
+    experts = Experts(
+        count=config.get("num_local_experts") or config["num_experts"],
+        chosen=config["num_experts_per_tok"],
+        width=config["moe_intermediate_size"],
+        rescales=config["norm_topk_prob"],
     )
+    return dataclasses.replace(arch, kinds=tuple(kinds), experts=experts)

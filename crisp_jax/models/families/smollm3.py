@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from crisp_jax.models.architecture import Architecture, LayerKind
+from crisp_jax.models.architecture import Architecture
 from crisp_jax.models.families import llama
 from crisp_jax.models.families.standard import Config
 
@@ -16,9 +16,9 @@ KEYS = {
 def architecture(config: Config) -> Architecture:
     arch = llama.architecture(config)
     kinds = [
-        kind
-        if has_rope
-        else LayerKind((0.0,) * len(kind.rope_frequencies), attention=kind.attention)
-        for kind, has_rope in zip(arch.kinds, config["no_rope_layers"], strict=False)
+        kind if has_rope else kind.with_mixer(mixer.without_rope())
+        for kind, mixer, has_rope in zip(
+            arch.kinds, arch.attention_kinds, config["no_rope_layers"], strict=False
+        )
     ]
     return dataclasses.replace(arch, kinds=tuple(kinds))

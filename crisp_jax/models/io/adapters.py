@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from safetensors.numpy import load as deserialise
 from safetensors.numpy import save as serialise
 
-from crisp_jax.models.io import layouts
+from crisp_jax.models.io import expert_adapters, layouts
 from crisp_jax.workdir.files import parse, read_json, write_json
 from data_gen.common.errors import InputError
 
@@ -22,9 +22,10 @@ KEPT_FOLDER = "kept_adapter"  # The subfolder for earlier runs' adapters, joined
 _KNOWN_KEYS = {
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "auto_mapping"),
     *("lora_alpha", "use_rslora", "ensure_weight_tying", "modules_to_save", "revision"),
+    "alpha_pattern",
     # These can be read off the tensors.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
-    *("layers_pattern", "bias"),
+    *("layers_pattern", "bias", "target_parameters"),
     # These affect only training.
     *("inference_mode", "lora_dropout", "init_lora_weights", "eva_config", "runtime_config"),
     *("megatron_core", "qalora_group_size", "loraplus_lr_ratio", "lorap_lr_ratio"),
@@ -41,6 +42,7 @@ class Adapter(BaseModel):
     base_model_name_or_path: str | None = None
     task_type: str | None = None
     lora_alpha: float
+    alpha_pattern: dict[str, float] | None = None
     use_rslora: bool = False
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
@@ -70,6 +72,7 @@ class Adapter(BaseModel):
     ) -> dict:
         """Returns the `base` tensors, with the adapter's `own` merged in or put in their place."""
         own = layouts.text_tensors({name.removeprefix(_PREFIX): t for name, t in own.items()})
+        own, stored_as = expert_adapters.unfused(layouts.with_experts_stacked(own), base)
         replaced = {n.replace(".base_layer.", "."): t for n, t in own.items() if "lora_" not in n}
         tensors = {**base, **replaced}
         # PEFT trains a copy of the embeddings, and a head that was tied to them keeps the old ones.
@@ -79,17 +82,26 @@ class Adapter(BaseModel):
             target = re.sub(r"\.lora_[AB]\.", ".", name)
             if ".lora_A." in name:
                 b, weight = own.get(name.replace(".lora_A.", ".lora_B.")), tensors.get(target)
-                rank, columns = a.get_shape()
-                if not (b and weight and weight.get_shape() == [b.get_shape()[0], columns]):
+                rank, columns = a.get_shape()[-2:]
+                if not (b and weight and weight.get_shape() == [*b.get_shape()[:-1], columns]):
                     raise InputError(
                         f"The adapter in {folder} changes {target}, which its base model lacks in "
                         "that shape. Correct base_model_name_or_path in its adapter_config.json."
                     )
-                scale = self.lora_alpha / (rank**0.5 if self.use_rslora else rank)
+                module, rank = stored_as.get(target, (target.removesuffix(".weight"), rank))
+                scale = self._alpha(module) / (rank**0.5 if self.use_rslora else rank)
                 tensors[target] = Merged(weight, a, b, scale)
             elif "lora_" in target:
                 raise unmergeable(folder, name)
         return tensors
+
+    def _alpha(self, module: str) -> float:
+        """As in PEFT, the first pattern that matches the end of the module's name counts."""
+        names = module, layouts.inside_multimodal(module)
+        for pattern, alpha in (self.alpha_pattern or {}).items():
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
+                return alpha
+        return self.lora_alpha
 
 
 def write_adapter(
@@ -100,24 +112,33 @@ def write_adapter(
     `tensors` holds each MODULE.lora_a and MODULE.lora_b, and a classifier's score.weight.
     """
     lora_a = {n.removesuffix(".lora_a"): t for n, t in tensors.items() if n.endswith(".lora_a")}
-    rank, has_head = len(next(iter(lora_a.values()))), "score.weight" in tensors
+    modules = [module for module in lora_a if ".experts." not in module]
+    rank, has_head = len(lora_a[modules[0]]), "score.weight" in tensors
     renamed = {
-        _PREFIX + re.sub(r"lora_(.)$", lambda m: f"lora_{m[1].upper()}.weight", n): t
-        for n, t in tensors.items()
+        _PREFIX
+        + re.sub(r"lora_(.)$", lambda m: f"lora_{m[1].upper()}.weight", n): np.ascontiguousarray(t)
+        for n, t in expert_adapters.fused(tensors).items()
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / WEIGHTS_FILE).write_bytes(serialise(renamed, metadata={"format": "pt"}))
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if has_head else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": sorted({module.rpartition(".")[2] for module in lora_a}),
+        "target_modules": sorted({module.rpartition(".")[2] for module in modules}),
         "layers_to_transform": sorted({int(module.split(".")[2]) for module in lora_a}),
         "modules_to_save": ["score"] if has_head else None,
         "inference_mode": True,
     }
+    if experts := expert_adapters.expert_modules(tensors):
+        of_experts = lora_a[f"{experts[0]}.down_proj"].shape[1]
+        ranks = {"experts.gate_up_proj": 2 * of_experts, "experts.down_proj": of_experts}
+        stems = (module.removeprefix("model.").removesuffix("experts") for module in experts)
+        config["target_parameters"] = [stem + name for stem in stems for name in ranks]
+        config["rank_pattern"] = ranks
+        config["alpha_pattern"] = {name: scale * own for name, own in ranks.items()}
     write_json(folder / CONFIG_FILE, config)
 
 
@@ -126,8 +147,10 @@ def move_into_multimodal(folder: epath.Path) -> None:
     tensors = deserialise((folder / WEIGHTS_FILE).read_bytes())
     renamed = {layouts.inside_multimodal(name): tensor for name, tensor in tensors.items()}
     (folder / WEIGHTS_FILE).write_bytes(serialise(renamed, metadata={"format": "pt"}))
-    # The tower has modules of the same names as the text model's.
-    config = read_json(folder / CONFIG_FILE) | {"exclude_modules": r".*vision_tower\..*"}
+    # The towers have modules of the same names as the text model's.
+    config = read_json(folder / CONFIG_FILE) | {
+        "exclude_modules": rf".*({layouts.OTHER_PARTS})\..*"
+    }
     write_json(folder / CONFIG_FILE, config)
 
 
@@ -152,9 +175,10 @@ class Merged:
         return self.weight.get_shape()
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
-        return self.weight[rows, columns].astype(np.float32) + self.change(rows, columns)
+        index = layouts.whole_index(index, len(self.get_shape()))
+        return self.weight[index].astype(np.float32) + self.change(index)
 
-    def change(self, rows: slice, columns: slice) -> np.ndarray:
-        b, a = (part.astype(np.float32) for part in (self.b[rows], self.a[:, columns]))
-        return np.float32(self.scale) * b @ a
+    def change(self, index: tuple[slice, ...]) -> np.ndarray:
+        *experts, rows, columns = layouts.whole_index(index, len(self.get_shape()))
+        b, a = self.b[(*experts, rows)], self.a[(*experts, slice(None), columns)]
+        return np.float32(self.scale) * b.astype(np.float32) @ a.astype(np.float32)

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from crisp_jax.models.io.adapters import Merged
+from crisp_jax.models.io.layouts import InMemory
 
-_PROJECTION = re.compile(r"model\.layers\.(\d+)\.(self_attn|mlp)\.\w+_proj\.weight")
+_PROJECTION = re.compile(r"model\.layers\.(\d+)\.[\w.]+\.(\w+_proj|in_proj_\w+)\.weight")
 _SAMPLED_ROWS = 16
 
 
@@ -36,32 +37,38 @@ class Changes:
         joined = {}
         for name in {name for changes in several for name in changes.by_name}:
             parts = [changes.by_name[name] for changes in several if name in changes.by_name]
-            a = np.concatenate([part.a[:].astype(np.float32) for part in parts])
-            b = np.concatenate([part.scale * part.b[:].astype(np.float32) for part in parts], 1)
-            joined[name] = Merged(parts[0].weight, _InMemory(a), _InMemory(b), 1.0)
+            a = np.concatenate([part.a[:].astype(np.float32) for part in parts], -2)
+            b = np.concatenate([part.scale * part.b[:].astype(np.float32) for part in parts], -1)
+            joined[name] = Merged(parts[0].weight, InMemory(a), InMemory(b), 1.0)
         return cls(joined)
 
     @property
-    def rank(self) -> int:
-        """The highest rank, to which the others are padded; 0 if there is no adapter."""
-        return max((own.a.get_shape()[0] for own in self.by_name.values()), default=0)
+    def ranks(self) -> tuple[int, int]:
+        """The highest rank outside the experts, and in them. Others are padded to those."""
+        ranks = {name: own.a.get_shape()[-2] for name, own in self.by_name.items()}
+        in_experts = max((rank for name, rank in ranks.items() if ".experts." in name), default=0)
+        others = (rank for name, rank in ranks.items() if ".experts." not in name)
+        return max(others, default=min(in_experts, 1)), in_experts
 
     def taken_out(self, tensors: Mapping[str, Any], layers: int) -> dict[str, Any]:
         """Returns `tensors` with the lowest `layers`' updates moved into `kept_a` and `kept_b`.
 
         The adapter's scale is in `kept_b`. A projection that has no change gets zeros.
         """
-        result, rank = dict(tensors), self.rank
+        result, ranks = dict(tensors), self.ranks
         matches = filter(None, map(_PROJECTION.fullmatch, tensors))
         for name in (match[0] for match in matches if int(match[1]) < layers):
-            rows, columns = tensors[name].get_shape()
-            a, b = np.zeros((rank, columns), np.float32), np.zeros((rows, rank), np.float32)
+            *experts, rows, columns = tensors[name].get_shape()
+            rank = ranks[len(experts)]
+            a = np.zeros((*experts, rank, columns), np.float32)
+            b = np.zeros((*experts, rows, rank), np.float32)
             if update := self.by_name.get(name):
-                used = update.a.get_shape()[0]
-                a[:used], b[:, :used] = update.a[:], update.scale * update.b[:].astype(np.float32)
+                used = update.a.get_shape()[-2]
+                a[..., :used, :] = update.a[:]
+                b[..., :used] = update.scale * update.b[:].astype(np.float32)
                 result[name] = Merged(tensors[name], update.a, update.b, -update.scale)
             stem = name.removesuffix("weight")
-            result |= {f"{stem}kept_a": _InMemory(a), f"{stem}kept_b": _InMemory(b)}
+            result |= {f"{stem}kept_a": InMemory(a), f"{stem}kept_b": InMemory(b)}
         return result
 
     def lost_share(self, tensors: Mapping[str, Any]) -> float:
@@ -71,27 +78,12 @@ class Changes:
         """
         kept = whole = 0.0
         for name, update in self.by_name.items():
-            rows = slice(0, min(_SAMPLED_ROWS, update.get_shape()[0]))
-            merged, change = (
-                tensors[name][rows].astype(np.float32),
-                update.change(rows, slice(None)),
-            )
+            *experts, rows, _ = update.get_shape()
+            first = *(slice(0, 1) for _ in experts), slice(0, min(_SAMPLED_ROWS, rows))
+            merged, change = tensors[name][first].astype(np.float32), update.change(first)
             after, before = (
                 x.astype(jnp.bfloat16).astype(float) for x in (merged, merged - change)
             )
             kept += float(np.sum((after - before) * change))
             whole += float(np.sum(np.square(change, dtype=float)))
         return max(1 - kept / whole, 0.0) if whole else 0.0
-
-
-@dataclasses.dataclass(frozen=True)
-class _InMemory:
-    """A NumPy array with the interface of a safetensors slice."""
-
-    array: np.ndarray
-
-    def get_shape(self) -> list[int]:
-        return list(self.array.shape)
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.array[index]

@@ -13,7 +13,7 @@ from etils import epath
 
 from crisp_jax.models.chat import Chat
 from crisp_jax.models.decoder import Decoder, Tuning
-from crisp_jax.models.families import read_architecture, with_defaults
+from crisp_jax.models.families import cut_config, read_architecture, with_defaults
 from crisp_jax.models.families.keys import is_inert, unimplemented_keys
 from crisp_jax.models.io.adapters import Adapter
 from crisp_jax.models.io.generation import GENERATION_FILE, Generation
@@ -261,11 +261,13 @@ class ModelFolder:
         labels = self.labels if labels is None else labels
         if self.labels not in (0, labels):
             _log.info("The head of %s has %d outputs, and is not used.", self.name, self.labels)
-        rank = self.files.changes.rank if runtime.dtype == "bfloat16" and not merged else 0
+        if tuning and 0 < tuning.layers < self.arch.layers:
+            cut_config(self.config, tuning.layers, self.name)  # Refuses what could not be saved.
+        ranks = self.files.changes.ranks if runtime.dtype == "bfloat16" and not merged else (0, 0)
         model = Decoder(
-            self.arch, labels=labels, tuning=tuning, dtype=runtime.dtype, kept_rank=rank
+            self.arch, labels=labels, tuning=tuning, dtype=runtime.dtype, kept_ranks=ranks
         )
-        files = self.files.with_adapters_apart(model.frozen_layers) if rank else self.files
+        files = self.files.with_adapters_apart(model.frozen_layers) if any(ranks) else self.files
         return load_weights(model, files, runtime, seed=seed)
 
     def save(
@@ -293,6 +295,7 @@ class ModelFolder:
             model,
             dtype=dtype,
             source_layers=self.arch.layers,
+            fuses_experts=self.config["model_type"] != "qwen3_moe",
             # PEFT can't stack adapters, so an adapter trained on another one names no base.
             adapter_base=None if self._has_adapter else base,
             is_multimodal=self.is_multimodal,

@@ -2,36 +2,45 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
+_FUSED = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)")
 _SCALARS = ".act_fn.beta", ".act_fn.eps"  # Ours have the shape [1], as no weight lacks an axis.
 _TEXT = re.compile(r"^(language_model\.|model\.language_model\.)")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+# The modules for images and sound, and Qwen3.5's head for drafting tokens.
+OTHER_PARTS = (
+    "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|"
+    "vision_embedder|mtp"
+)
+_MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"
 # transformers' text model reads none of these from the outer config.
-_OUTER_KEYS = {
-    *("text_config", "vision_config", "mm_tokens_per_image", "pad_token_id", "hidden_size"),
-    *(f"{mark}_token_{word}" for mark in ("boi", "eoi", "image") for word in ("index", "id")),
-}
+_OUTER_KEY = re.compile(
+    r"(text|vision|audio)_config|(mm|vision_soft)_tokens_per_image|hidden_size|language_model_only"
+    r"|(pad|boi|eoi|boa|eoa|image|video|audio|vision_start|vision_end)_token_(index|id)"
+)
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
-    """Returns whether the model has a vision tower, as larger Gemma 3s do. We leave that out."""
-    return config.get("model_type") == "gemma3"
+    """Returns whether the model has parts for images or sound. We leave those out."""
+    return config.get("model_type") in _MULTIMODAL
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the text model's config, with any outer key that may affect it."""
     if not is_multimodal(config):
         return config
-    outer = {key: value for key, value in config.items() if key not in _OUTER_KEYS}
+    outer = {key: value for key, value in config.items() if not _OUTER_KEY.fullmatch(key)}
     head = {key: outer[key] for key in outer.keys() & {"architectures", "id2label"}}
-    if outer.pop("tie_word_embeddings", None) is False:
-        head["tie_word_embeddings"] = False
-    return {**outer, **config.get("text_config", {}), **head, "model_type": "gemma3_text"}
+    # Gemma ties by default, and Qwen doesn't.
+    is_tied = outer.pop("tie_word_embeddings", None)
+    if is_tied is False or (is_tied and config["model_type"].startswith("qwen")):
+        head["tie_word_embeddings"] = is_tied
+    head["model_type"] = f"{config['model_type']}_text"
+    return {**outer, **config.get("text_config", {}), **head}
 
 
 def inside_multimodal(name: str) -> str:
@@ -43,30 +52,84 @@ def text_tensors(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the tensors without the vision tower's, under a text-only model's names."""
     kept = {}
     for name, tensor in tensors.items():
-        if not _VISION.match(name):
+        if not re.match(rf"(model\.)?({OTHER_PARTS})\.", name):
             text_name = _TEXT.sub(lambda found: "model." * found[0].startswith("model."), name)
             kept[text_name] = _Scalar(tensor) if name.endswith(_SCALARS) else tensor
     return kept
 
 
 def with_experts_stacked(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the tensors with `experts.7.NAME` as row 7 of one tensor, `experts.NAME`."""
-    found, experts = {}, dict[str, dict[int, Any]]()
+    """Returns the tensors with one for each projection of a layer's experts, by expert.
+
+    Some families store `experts.7.NAME` apart. Others store all, with the gate above the up.
+    """
+    found, experts = dict[str, Any](), dict[str, dict[int, Any]]()
     for name, tensor in tensors.items():
         if number := _EXPERT.search(name):
             experts.setdefault(_EXPERT.sub("", name), {})[int(number[1])] = tensor
+        elif fused := _FUSED.fullmatch(name):
+            parts = ("down",) if fused[2] == "down_proj" else ("gate", "up")
+            for i, part in enumerate(parts):
+                found[f"{fused[1]}{part}_proj.weight"] = _Part(tensor, i, len(parts))
         else:
             found[name] = tensor
     return found | {name: _Stacked([own[n] for n in sorted(own)]) for name, own in experts.items()}
 
 
-def as_stored(name: str, tensor: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields a tensor under its stored names, which undoes `with_experts_stacked`."""
-    if ".experts." not in name:
-        yield name, tensor.reshape(()) if name.endswith(_SCALARS) else tensor
-        return
-    for number, expert in enumerate(tensor):
-        yield name.replace(".experts.", f".experts.{number}."), expert
+def as_stored(
+    tensors: Iterable[tuple[str, np.ndarray]], *, fuses_experts: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the tensors under their stored names, which undoes `with_experts_stacked`."""
+    gates = {}
+    for name, tensor in tensors:
+        stem, is_of_experts, rest = name.partition(".experts.")
+        if not is_of_experts:
+            yield name, tensor.reshape(()) if name.endswith(_SCALARS) else tensor
+        elif not fuses_experts:
+            yield from ((f"{stem}.experts.{n}.{rest}", expert) for n, expert in enumerate(tensor))
+        elif rest == "gate_proj.weight":
+            gates[stem] = tensor
+        elif rest == "up_proj.weight":
+            yield f"{stem}.experts.gate_up_proj", np.concatenate([gates.pop(stem), tensor], 1)
+        else:
+            yield name.removesuffix(".weight"), tensor
+
+
+def whole_index(index: Any, rank: int) -> tuple[slice, ...]:
+    """Returns an index of slices with one for each of `rank` axes."""
+    given = index if isinstance(index, tuple) else (index,)
+    return given + (slice(None),) * (rank - len(given))
+
+
+@dataclasses.dataclass(frozen=True)
+class InMemory:
+    """A NumPy array with the interface of a safetensors slice."""
+
+    array: np.ndarray
+
+    def get_shape(self) -> list[int]:
+        return list(self.array.shape)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.array[index]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """One of `count` equal runs of each expert's rows, with the interface of a slice."""
+
+    stored: Any
+    number: int
+    count: int
+
+    def get_shape(self) -> list[int]:
+        shape = self.stored.get_shape()
+        return [size // self.count if axis == 1 else size for axis, size in enumerate(shape)]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        (experts, rows, columns), size = whole_index(index, 3), self.get_shape()[1]
+        first, last = (self.number * size + end for end in rows.indices(size)[:2])
+        return self.stored[experts, first:last, columns]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,5 +157,6 @@ class _Stacked:
     def get_shape(self) -> list[int]:
         return [len(self.parts), *self.parts[0].get_shape()]
 
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        return np.stack([part[index[1:]] for part in self.parts[index[0]]])
+    def __getitem__(self, index: Any) -> np.ndarray:
+        experts, *rest = whole_index(index, len(self.get_shape()))
+        return np.stack([part[tuple(rest)] for part in self.parts[experts]])

@@ -17,6 +17,8 @@ def config_for_both(config: dict[str, Any], unread: Collection[str] = ()) -> dic
     """
     from transformers import AutoConfig
 
+    if config["model_type"].startswith(("qwen3_5", "gemma4")):  # Version 4 lacks these families.
+        return config
     rope = dict(AutoConfig.for_model(**config).to_dict()["rope_parameters"])
     older = {}
     if "full_attention" in rope:  # Gemma 3 has one for each kind of layer.

@@ -8,7 +8,7 @@ from etils import epath
 
 from crisp_jax.models.chat import Chat
 from crisp_jax.models.decoder import Decoder
-from crisp_jax.models.families import class_name, with_defaults
+from crisp_jax.models.families import class_name, cut_config, with_defaults
 from crisp_jax.models.families.keys import TOKEN_RULES, unimplemented_keys
 from crisp_jax.models.io import adapters
 from crisp_jax.models.io.generation import GENERATION_FILE, Generation
@@ -29,6 +29,7 @@ def write_tensors(
     *,
     dtype: str,
     source_layers: int,
+    fuses_experts: bool,
     adapter_base: str | None,
     is_multimodal: bool,
 ) -> None:
@@ -42,6 +43,7 @@ def write_tensors(
         dtype: the type of the saved weights.
         source_layers: the number of layers of the model that it was loaded from. A model that has
             fewer gets no trained adapter's folder, since that would not fit the source.
+        fuses_experts: whether its family stores all of a layer's experts in two tensors.
         adapter_base: the base model that the trained adapter's config names.
         is_multimodal: whether the source has a vision tower, which changes the adapter's names.
     """
@@ -51,7 +53,7 @@ def write_tensors(
         (folder / "config.json").unlink(missing_ok=True)
 
     on_leader(clear)
-    save_weights(model, folder, dtype=dtype)
+    save_weights(model, folder, dtype=dtype, fuses_experts=fuses_experts)
     save_kept_adapters(model, folder / adapters.KEPT_FOLDER)
     if model.has_adapters and model.arch.layers == source_layers:
         save_adapter(model, folder / adapters.FOLDER, adapter_base)
@@ -97,9 +99,7 @@ def write_description(
     ignored, layers = _ignored_keys(source_config), model.arch.layers
     config = {k: v for k, v in source_config.items() if k not in _SOURCE_KEYS | ignored}
     architecture = class_name(config["model_type"], is_classifier=bool(labels))
-    config |= {"architectures": [architecture], "dtype": dtype, "num_hidden_layers": layers}
-    if config.get("layer_types"):
-        config["layer_types"] = config["layer_types"][:layers]
+    config = cut_config(config, layers) | {"architectures": [architecture], "dtype": dtype}
     tokenizer = copy.deepcopy(chat.tokenizer)
     if labels:
         names = _LABEL_NAMES[labels]

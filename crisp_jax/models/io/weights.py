@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,13 @@ import jax
 import numpy as np
 from etils import epath
 from flax import nnx
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialise
 
-from crisp_jax.models.architecture import Architecture
+from crisp_jax.models.architecture import Architecture, DeltaNetKind
 from crisp_jax.models.decoder import Decoder, Weights, map_weights, named_weights, split_trained
+from crisp_jax.models.delta_net import stored_channels
 from crisp_jax.models.io import adapters, layouts
 from crisp_jax.models.io.adapters import Adapter
 from crisp_jax.models.io.apart import Changes
@@ -31,6 +34,7 @@ from data_gen.common.outages import check_outage
 
 FILE_BYTES = 2 << 30
 READERS = 8  # Parallel reads hide a bucket's latency.
+_BY_CHANNEL = re.compile(r"\.(in_proj_qkv|conv1d)\.(weight|lora_b|kept_b)$")
 
 
 class WeightFiles:
@@ -46,19 +50,18 @@ class WeightFiles:
                 f"{folder} has quantised weights: {quantised[0]} is "
                 f"{self.tensors[quantised[0]].get_dtype()}. Use the model in bfloat16 or float32."
             )
-        for source in dict.fromkeys(
-            [folder, self.folder]
-        ):  # A base may have an adapter of its own.
+        self.tensors = layouts.with_experts_stacked(self.tensors)
+        # A base may have an adapter of its own.
+        for source in dict.fromkeys([folder, self.folder]):
             if adapter := Adapter.in_folder(source):
                 self.tensors = adapter.applied(
                     self.tensors, _open(source / adapters.WEIGHTS_FILE), source
                 )
-        self.tensors = layouts.with_experts_stacked(self.tensors)
 
     @functools.cached_property
     def changes(self) -> Changes:
         """The LoRA updates that are merged into these weights: a PEFT adapter's, or our runs'."""
-        if (peft := Changes.among(self.tensors)).rank:
+        if (peft := Changes.among(self.tensors)).by_name:
             return peft
         ours = []
         for folder in (self.folder / adapters.KEPT_FOLDER, self.folder / adapters.FOLDER):
@@ -85,6 +88,13 @@ class WeightFiles:
         harmless: tuple[str, ...] = ("rotary_emb.inv_freq",)
         if labels or arch.tied:
             harmless += ("lm_head.weight",)
+        # Gemma 4 is published with keys for the layers that read another's, which nothing uses.
+        harmless += tuple(
+            f"layers.{i}.self_attn.{part}.weight"
+            for i, kind in enumerate(arch.kinds)
+            for part in ("k_proj", "v_proj", "k_norm")
+            if not kind.mixer.has_cache
+        )
         if unused := [n for n in self.tensors if n not in shapes and not n.endswith(harmless)]:
             raise InputError(
                 f"{self.folder} has {len(unused)} weights that its config.json has no place for, "
@@ -184,7 +194,11 @@ def load_weights(
         block = np.empty([side.stop - side.start for side in box], spec.dtype)
 
         def read_layer(i: int) -> None:
-            block[i] = files.read(stored[i], spec.shape[1:], box[1:])
+            if (order := _row_order(model, name)) is None:
+                block[i] = files.read(stored[i], spec.shape[1:], box[1:])
+            else:
+                whole = files.read(stored[i], spec.shape[1:], (slice(None), *box[2:]))
+                block[i] = whole[order[box[1]]]
 
         def shard(index: Any) -> np.ndarray:
             spans = (part.indices(size) for part, size in zip(index, spec.shape, strict=True))
@@ -194,7 +208,9 @@ def load_weights(
         if name.startswith("stacks."):
             list(pool.map(read_layer, range(len(stored))))
         else:
-            block[:] = files.read(stored[0], spec.shape, box)
+            # A model that is cut down takes only the first layers' part of what all layers share.
+            shape = files.tensors[stored[0]].get_shape() if "per_layer" in name else spec.shape
+            block[:] = files.read(stored[0], tuple(shape), box)
         return jax.make_array_from_callback(spec.shape, spec.sharding, shard)
 
     with ThreadPoolExecutor(READERS) as pool:
@@ -220,7 +236,7 @@ def _local_bounding_box(spec: jax.ShapeDtypeStruct) -> tuple[slice, ...]:
     return tuple(slice(min(own)[0], max(own)[1]) for own in spans)
 
 
-def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") -> None:
+def save_weights(model: Decoder, folder: epath.Path, *, dtype: str, fuses_experts: bool) -> None:
     """Writes transformers' weight files, with adapters merged. Every host must call it."""
     pending: dict[str, np.ndarray] = {}
     weight_map: dict[str, str] = {}
@@ -231,7 +247,7 @@ def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") 
         weight_map.update(dict.fromkeys(pending, file))
         pending.clear()
 
-    for name, tensor in _stored_tensors(model):
+    for name, tensor in layouts.as_stored(_merged_tensors(model), fuses_experts=fuses_experts):
         if not is_leader():
             continue
         if sum(x.nbytes for x in pending.values()) > FILE_BYTES:
@@ -252,38 +268,36 @@ def save_weights(model: Decoder, folder: epath.Path, *, dtype: str = "float32") 
 
 def save_adapter(model: Decoder, folder: epath.Path, base: str | None) -> None:
     """Writes a LoRA model's trained weights as a PEFT adapter. Every host must call it."""
-    tensors = _by_layer(model, split_trained(model)[0])
-    scale = model.stacks[-1].self_attn.q_proj.lora_scale
-    on_leader(lambda: adapters.write_adapter(folder, tensors, scale, base))
+    tensors = by_layer(model, split_trained(model)[0])
+    on_leader(lambda: adapters.write_adapter(folder, tensors, model.lora_scale, base))
 
 
 def save_kept_adapters(model: Decoder, folder: epath.Path) -> None:
     """Writes a model's frozen adapters, if it has any, as PEFT does. Every host must call it."""
     kept = {name: v.get_value() for name, v in named_weights(model).items() if ".kept_" in name}
-    if tensors := {n.replace(".kept_", ".lora_"): t for n, t in _by_layer(model, kept).items()}:
+    if tensors := {n.replace(".kept_", ".lora_"): t for n, t in by_layer(model, kept).items()}:
         on_leader(lambda: adapters.write_adapter(folder, tensors, 1.0, None))
 
 
-def _by_layer(model: Decoder, weights: Weights) -> dict[str, np.ndarray]:
-    """Returns some of the model's weights on the host, under transformers' names."""
+def by_layer(model: Decoder, weights: Weights) -> dict[str, np.ndarray]:
+    """Returns some of the model's weights on the host, in transformers' names and order."""
     return {
-        stored: np.ascontiguousarray(value[i] if name.startswith("stacks.") else value)
+        stored: _in_stored_order(model, name, value[i] if name.startswith("stacks.") else value)
         for name, value in to_host(weights).items()
         for i, stored in enumerate(_stored_names(model, name))
     }
 
 
-def _stored_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
+def _merged_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
     """Yields the merged tensors under transformers' names, without gathering the whole model."""
     weights = {name: v.get_value() for name, v in named_weights(model).items()}
-    scale = model.stacks[-1].self_attn.q_proj.lora_scale
     for name, value in weights.items():
         if ".lora_" in name or ".kept_" in name:
             continue
         stem, stacked = name.removesuffix("weight"), name.startswith("stacks.")
         changes = [
             (factor, to_host(weights[f"{stem}{kind}_a"]), to_host(weights[f"{stem}{kind}_b"]))
-            for kind, factor in (("kept", 1.0), ("lora", scale))
+            for kind, factor in (("kept", 1.0), ("lora", model.lora_scale))
             if f"{stem}{kind}_a" in weights
         ]
         whole = to_host(value) if value.is_fully_addressable or not stacked else None
@@ -291,16 +305,28 @@ def _stored_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
             tensor = to_host(value[i]) if whole is None else whole[i] if stacked else whole
             for factor, a, b in changes:
                 tensor = tensor.astype(np.float32) + factor * b[i] @ a[i]
-            yield from layouts.as_stored(stored, np.asarray(tensor))
+            yield stored, _in_stored_order(model, name, tensor)
+
+
+def _row_order(model: Decoder, name: str) -> np.ndarray | None:
+    """Returns the stored index of each row of one of our weights, if the two orders differ."""
+    if not _BY_CHANNEL.search(name):
+        return None
+    mixer = model.arch.kinds[model.layers_of(name)[0]].mixer
+    assert isinstance(mixer, DeltaNetKind)
+    return stored_channels(mixer)
+
+
+def _in_stored_order(model: Decoder, name: str, tensor: ArrayLike) -> np.ndarray:
+    order, rows = _row_order(model, name), np.asarray(tensor)
+    return rows if order is None else rows[np.argsort(order)]
 
 
 def _stored_names(model: Decoder, name: str) -> list[str]:
     """Returns transformers' names for one of our weights: one name for each layer of a stack."""
     if not name.startswith("stacks."):
         return [name if name.startswith(("score.", "lm_head.")) else f"model.{name}"]
-    _, stack, rest = name.split(".", 2)
-    first = sum(model.depths[: int(stack)])
-    return [f"model.layers.{first + i}.{rest}" for i in range(model.depths[int(stack)])]
+    return [f"model.layers.{i}.{name.split('.', 2)[2]}" for i in model.layers_of(name)]
 
 
 def _is_stored(files: WeightFiles | None, name: str, v: nnx.Variable) -> bool:

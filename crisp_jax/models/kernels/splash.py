@@ -3,35 +3,89 @@
 Tokamax's version has a grid of only the blocks that are needed. JAX's steps through the others too,
 and is used where Tokamax is not installed, as on Python 3.11.
 
-The kernel's mask can depend only on one integer per query and one segment id per key, and a pack
-needs more. So every key is listed twice: prompts' keys are visible in the first list, and
-responses' in the second. The blocks to skip are computed from the pack, so no T × T mask exists.
+The kernel's mask can depend only on one integer and one segment id per query, and on a key's index
+and segment id. A pack needs more, so there are two lists of keys. A token finds its own prompt or
+response in the second, and a response finds its prompt in the first. The blocks to skip are
+computed from the pack, so no T × T mask exists.
+
+Under a window W, a response sees only the end of its prompt. In a group of more than W tokens, the
+first list has those keys in a ring over the group's first W places, with the last just before a
+multiple of W. A key's index then tells how far it is from the prompt's end.
 """
 
 import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from crisp_jax.models.kernels.softmax import ATTENTION_OUTPUT, MASKED
 from crisp_jax.models.pack import PADDING, Spans
 from data_gen.common.errors import InputError
 
-_BITS = 16  # A query's index and its response's start share an int32.
-_UNSEEN = PADDING - 1
+_BITS = 16  # The two ends of a query's own range share an int32.
+_UNSEEN = 2 * PADDING - 1
+
+
+class Row(NamedTuple):
+    """One row of a pack. Its spans have any window applied."""
+
+    spans: Spans
+    group: Int[Array, " T"]
+    in_response: Bool[Array, " T"]
+
+
+class Mask(NamedTuple):
+    """A row's mask, as the kernel takes it."""
+
+    needed: Bool[Array, "T/block 2T/block"]  # The blocks of keys that each block of queries sees.
+    code: Int[Array, " T"]  # Each query's own range. Its ends are swapped if it reads a ring.
+    segments: tuple[Int[Array, " T"], Int[Array, " 2T"]]
+    first_list: Int[Array, " T"]  # The token whose key is at each place.
+
+    @classmethod
+    def of(cls, row: Row, block: int, window: int = 0, slides: ArrayLike = True) -> "Mask":
+        (start, prompt_start, prompt_end), group, in_response = row
+        T, indices = len(group), jnp.arange(len(group))
+        firsts = jnp.arange(0, 2 * T, block)
+
+        def touches(start: Array, end: Array) -> Array:
+            return jnp.maximum(start[:, None], firsts) < jnp.minimum(end[:, None], firsts + block)
+
+        own, in_prompt = touches(start + T, indices + 1 + T), (group != PADDING) & ~in_response
+        code, first_list, is_listed = (indices + 1) | (start << _BITS), indices, in_prompt
+        in_first = touches(prompt_start, prompt_end)
+        if window:
+            begin, end = _run_of(group)
+            after_prompt = _run_of(2 * group + in_response)[1][begin]
+            has_ring = slides & (end - begin > window) & (group != PADDING)
+            code = jnp.where(has_ring, start | ((indices + 1) << _BITS), code)
+            in_ring = after_prompt - window + indices % window
+            is_in_ring = (indices < begin + window) & (in_ring >= begin)
+            is_listed = jnp.where(has_ring, is_in_ring, in_prompt)
+            first_list = jnp.where(has_ring & is_in_ring, in_ring, indices)
+            last = begin - begin % window + window
+            first = last - (prompt_end - prompt_start)
+            ring = touches(jnp.maximum(first, begin), last) | touches(
+                first + window, begin + window
+            )
+            in_first = jnp.where(has_ring[:, None], ring, in_first)
+        queries = 2 * group + in_response
+        keys = jnp.concatenate([jnp.where(is_listed, 2 * group + 1, _UNSEEN), queries])
+        needed = (own | in_first).reshape(T // block, block, -1).any(1)
+        return cls(needed, code, (queries, keys), first_list)
 
 
 def splash_attention(
     q: Float[Array, "T H K"],
     k: Float[Array, "T Hkv K"],
     v: Float[Array, "T Hkv K"],
-    spans: Spans,
-    group: Int[Array, " T"],
-    in_prompt: Bool[Array, " T"],
+    row: Row,
+    window: int = 0,
+    slides: ArrayLike = True,
     *,
     interpret: Any,
     cap: float = 0.0,
@@ -40,12 +94,12 @@ def splash_attention(
 
     `interpret` runs the kernel in Pallas's interpreter, for tests without a TPU.
     """
-    T = len(q)
-    block = block_size(T)
+    T, _, K = q.shape
+    block = block_size(T, K)
     indices = jnp.arange(T + -T % block)
-    if len(indices) > 1 << _BITS:
+    if len(indices) >= 1 << _BITS:
         raise InputError(
-            f"A row of {T} tokens is past the splash kernel's {1 << _BITS}. Lower "
+            f"A row of {T} tokens is past the splash kernel's {(1 << _BITS) - block}. Lower "
             "max_response_length, or set --config.runtime.attention=plain."
         )
 
@@ -53,16 +107,15 @@ def splash_attention(
         widths = [(0, len(indices) - T)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, widths, constant_values=value)
 
-    group, in_prompt, spans = padded(group, PADDING), padded(in_prompt), Spans(*map(padded, spans))
+    spans = Spans(*map(padded, row.spans))
     spans = spans._replace(start=jnp.where(indices < T, spans.start, indices))
-    needed = needed_blocks(spans, in_prompt, block)
-    code = indices | (spans.start << _BITS)
+    row = Row(spans, padded(row.group, PADDING), padded(row.in_response))
+    mask = Mask.of(row, block, window, slides)
     make_kernel = _tokamax_kernel if has_tokamax() else _jax_kernel
-    kernel = make_kernel(needed, code, block, cap, interpret)
-    segments = jnp.where(jnp.concatenate([in_prompt, ~in_prompt]), jnp.tile(group, 2), _UNSEEN)
-    q, k, v = (padded(x).swapaxes(0, 1) for x in (q, k, v))
-    k, v = (jnp.tile(x, (1, 2, 1)) for x in (k, v))
-    output = kernel(q, k, v, (group, segments))
+    kernel = make_kernel(mask.needed, mask.code, block, window, cap, interpret)
+    q, k, v = map(padded, (q, k, v))
+    k, v = (jnp.concatenate([x[mask.first_list] if window else x, x]) for x in (k, v))
+    output = kernel(*(x.swapaxes(0, 1) for x in (q, k, v)), mask.segments)
     return output.swapaxes(0, 1)[:T]
 
 
@@ -70,11 +123,21 @@ def has_tokamax() -> bool:
     return importlib.util.find_spec("tokamax") is not None
 
 
-def block_size(tokens: int) -> int:
-    return 512 if tokens >= 2048 else 128
+def block_size(tokens: int, head_size: int) -> int:
+    """Returns the tokens of a block. The widest heads' must still fit in the core's memory."""
+    return 128 if tokens < 2048 else 256 if head_size > 256 else 512
 
 
-def _tokamax_kernel(needed: Array, code: Array, block: int, cap: float, interpret: Any) -> Callable:
+def _run_of(x: Int[Array, " T"]) -> tuple[Array, Array]:
+    """Returns where each value's run of equal ones begins, and where it ends."""
+    indices, differs = jnp.arange(len(x)), x != jnp.roll(x, 1)
+    ends = jnp.where(jnp.roll(differs, -1), indices + 1, len(x))
+    return jax.lax.cummax(jnp.where(differs, indices, 0)), jax.lax.cummin(ends, reverse=True)
+
+
+def _tokamax_kernel(
+    needed: Array, code: Array, block: int, window: int, cap: float, interpret: Any
+) -> Callable:
     # Its public function takes no mask that is computed in the kernel. setup.py pins the version.
     from tokamax._src.ops.splash_attention import base
     from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
@@ -92,7 +155,7 @@ def _tokamax_kernel(needed: Array, code: Array, block: int, cap: float, interpre
             for blocks in (needed, needed.T)
         ),
         config=config,
-        mask_function=_mask_function(len(code)),
+        mask_function=_mask_function(len(code), window),
         mask_value=MASKED,
         is_mqa=False,
         save_residuals=False,
@@ -102,7 +165,9 @@ def _tokamax_kernel(needed: Array, code: Array, block: int, cap: float, interpre
     return lambda q, k, v, segments: kernel(q, k, v, base.SegmentIds(*segments))
 
 
-def _jax_kernel(needed: Array, code: Array, block: int, cap: float, interpret: Any) -> Callable:
+def _jax_kernel(
+    needed: Array, code: Array, block: int, window: int, cap: float, interpret: Any
+) -> Callable:
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 
     kernel = splash.SplashAttentionKernel(
@@ -110,7 +175,7 @@ def _jax_kernel(needed: Array, code: Array, block: int, cap: float, interpret: A
         None,
         _mask_info(needed, code, axis=0),
         block_sizes=splash.BlockSizes(*[block] * 6, use_fused_bwd_kernel=True),  # type: ignore[misc, arg-type]
-        mask_function=_mask_function(len(code)),
+        mask_function=_mask_function(len(code), window),
         mask_value=MASKED,
         is_mqa=False,
         save_residuals=False,
@@ -119,22 +184,6 @@ def _jax_kernel(needed: Array, code: Array, block: int, cap: float, interpret: A
         interpret=interpret,
     )
     return lambda q, k, v, segments: kernel(q, k, v, splash.SegmentIds(*segments))
-
-
-def needed_blocks(
-    spans: Spans, in_prompt: Bool[Array, " T"], block: int
-) -> Bool[Array, "T/block 2T/block"]:
-    """Returns which blocks of the doubled keys each block of queries attends to."""
-    T = len(in_prompt)
-    firsts, shift = jnp.arange(0, 2 * T, block), jnp.where(in_prompt, 0, T)
-
-    def touches(start: Array, end: Array) -> Array:
-        return jnp.maximum(start[:, None], firsts) < jnp.minimum(end[:, None], firsts + block)
-
-    own = touches(spans.start + shift, jnp.arange(T) + 1 + shift)
-    return (
-        (own | touches(spans.prompt_start, spans.prompt_end)).reshape(T // block, block, -1).any(1)
-    )
 
 
 def _mask_info(needed: Array, code: Array, *, axis: int) -> Any:
@@ -152,9 +201,13 @@ def _mask_info(needed: Array, code: Array, *, axis: int) -> Any:
 
 
 @functools.cache
-def _mask_function(T: int) -> Any:
+def _mask_function(T: int, window: int) -> Any:
     def sees(code: Array, key: Array) -> Array:
-        index, start = code & ((1 << _BITS) - 1), jax.lax.shift_right_logical(code, _BITS)
-        return (key <= index) | ((start + T <= key) & (key <= index + T))
+        low, high = code & ((1 << _BITS) - 1), jax.lax.shift_right_logical(code, _BITS)
+        start, end = jnp.minimum(low, high), jnp.maximum(low, high)
+        in_first = key < T
+        if window:
+            in_first &= (high < low) | (jax.lax.rem(key, window) >= end - start)
+        return in_first | ((start + T <= key) & (key < end + T))
 
     return sees

@@ -56,7 +56,7 @@ class Bench:
         return [packer.on_devices(layout.pack) for layout in packer.layouts(groups)]
 
     def model(self, layers: int = 0) -> Decoder:
-        arch = dataclasses.replace(self.arch, kinds=self.arch.kinds[: layers or None])
+        arch = self.arch.cut_to(layers)
         return load_weights(Decoder(arch, tuning=Tuning()), None, self.runtime)
 
     def sampler(

@@ -43,9 +43,10 @@ def check_packed_attention(bench: Bench) -> dict[str, jax.Array]:
     @functools.partial(jax.jit, static_argnums=0)
     def both_ways(attend: Callable, pack: Pack) -> tuple[jax.Array, Any]:
         real = (pack.group >= 0)[..., None, None]
-        counts = arch.heads, arch.heads, arch.kv_heads, arch.kv_heads
+        kind = arch.attention_kinds[0]
+        counts = arch.heads, arch.heads, kind.kv_heads, kind.kv_heads
         back, *qkv = (
-            runtime.constrain(jax.random.normal(key, (*pack.ids.shape, n, arch.head_size)), "batch")
+            runtime.constrain(jax.random.normal(key, (*pack.ids.shape, n, kind.head_size)), "batch")
             for key, n in zip(jax.random.split(jax.random.PRNGKey(0), 4), counts, strict=True)
         )
         mixed, pull = jax.vjp(lambda *qkv: real * attend(pack, *qkv), *qkv)

@@ -14,16 +14,24 @@ from scipy.optimize import brentq
 
 from crisp_jax.data.microbatches import MicrobatchPlan, Unit, plan_microbatches
 from crisp_jax.data.packing import Packer, pieces_of
+from crisp_jax.models.architecture import Architecture, AttentionKind
 from crisp_jax.models.attention import cached_heads
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, split_trained
-from crisp_jax.models.flops import layer_weights, pass_flops, recomputed_flops
+from crisp_jax.models.flops import (
+    applied_weights,
+    keys_seen,
+    mixer_weights,
+    pass_flops,
+    recomputed_flops,
+)
 from crisp_jax.models.kernels.paged_tpu import pages_a_step
 from crisp_jax.models.kernels.splash import block_size
 from crisp_jax.parallel.chips import Topology
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.sampling.cache import layer_page_bytes
 from crisp_jax.sampling.sampler import Sampler
-from crisp_jax.sampling.sizes import BURST, Sizes, token_bytes
+from crisp_jax.sampling.sizes import BURST, Sizes
 from crisp_jax.workflows.planning import network
 
 GRID_STEP_SECONDS = 0.35e-6  # What a TPU kernel spends on each step of its grid, work or none.
@@ -77,15 +85,20 @@ def packed(
     computed, real = runtime.batch_shards * sum(rows.elements()), sum(p.size for p in pieces)
     flops, peak = pass_flops(model, groups, backward=backward), _peak(model, runtime, target)
     again = recomputed_flops(model, groups, runtime.remat) if backward else 0
-    # The kernel runs once more in the backward pass, and once again if its output isn't kept.
-    calls = model.arch.layers + backward * model.trained_layers * (1 + (runtime.remat != "none"))
-    grid_steps = 0
-    if runtime.attention == "splash":  # A GPU runs a grid's steps side by side.
-        blocks = sum(needed_block_count(plan, groups) for plan in plans)
-        grid_steps = calls * _own(model.arch.heads, runtime) * blocks
+    grid_steps, arch = 0, model.arch
+    lowest_trained = arch.layers - backward * model.trained_layers
+    layers = collections.Counter(
+        (own.mixer, i >= lowest_trained) for i, own in enumerate(arch.kinds)
+    )
+    for (kind, is_trained), count in layers.items():
+        if runtime.attention != "splash" or not isinstance(kind, AttentionKind):
+            continue  # A GPU runs a grid's steps side by side.
+        # The kernel runs once more in the backward pass, and once again if its output isn't kept.
+        calls = 1 + is_trained * (1 + (runtime.remat != "none"))
+        blocks = sum(needed_block_count(plan, groups, kind) for plan in plans)
         # The backward pass also visits the half of the doubled keys that no query sees.
-        unseen = sum(-(-plan.length // block_size(plan.length)) for plan in plans)
-        grid_steps += backward * model.trained_layers * _own(model.arch.heads, runtime) * unseen
+        unseen = sum(-(-plan.length // block_size(plan.length, kind.head_size)) for plan in plans)
+        grid_steps += count * _own(arch.heads, runtime) * (calls * blocks + is_trained * unseen)
     return Cost(
         flops,
         {
@@ -126,7 +139,7 @@ def rollout(
     arch, chip, sizes, decoding = model.arch, target.chip, sampler.sizes, sampler.decoding
     copies, peak = decoding.batch_shards, _peak(model, decoding, target)
     adapters = sum(x.size for x in split_trained(model)[0].values()) * model.has_adapters
-    token_flops = 2 * (arch.layers * layer_weights(arch) + sampler.adapters * adapters)
+    token_flops = 2 * (applied_weights(arch) + sampler.adapters * adapters)
 
     weights = collectives = 0.0
     for width, steps in _decoding_steps(lengths.ravel(), sizes, copies, max_staleness).items():
@@ -145,26 +158,46 @@ def rollout(
     collectives += filled / copies / chunk * of_chunk
     collectives += network.seconds(network.of_weight_copy(model, sampler.runtime, decoding), target)
 
-    # A response reads its own pages at every token, and a group its prompt's until the last ends.
-    read = ((lengths.astype(float) ** 2).sum() / 2 + prompts @ lengths.max(1)) / copies
-    grid_steps = 0
-    if decoding.attention == "splash":
-        span = sizes.page * pages_a_step(
-            _own(cached_heads(arch, decoding), decoding), arch.head_size
-        )
-        whole, rest = np.divmod(lengths, span)
-        own = (span * whole * (whole + 1) / 2 + rest * (whole + 1)).sum()
-        grid_steps = arch.layers * (own + -(-prompts // span) @ lengths.max(1)) / copies
+    read, grid_steps = _cache_reads(arch, prompts, lengths, sizes.page, decoding) / copies
     return Cost(
         pass_flops(model, groups),
         {
             "filling the cache": filled * token_flops / peak,
             "weights": weights,
-            "reading the cache": read * token_bytes(arch, decoding) / chip.bandwidth,
+            "reading the cache": read / chip.bandwidth,
             "kernels' steps": grid_steps * GRID_STEP_SECONDS,
             "network": collectives,
         },
     )
+
+
+def _cache_reads(
+    arch: Architecture, prompts: np.ndarray, lengths: np.ndarray, page: int, decoding: Runtime
+) -> np.ndarray:
+    """Returns the bytes that decoding moves in one shard's cache, and the paged kernel's steps.
+
+    A response reads its own pages at every token, and a group its prompt's until the last ends or
+    the window has passed them. A recurrent state is read twice, and then written.
+    """
+    totals, longest, costs = np.zeros(2), lengths.max(1), layer_page_bytes(arch, page, decoding)
+    for kind, cost in zip((own.mixer for own in arch.kinds), costs, strict=True):
+        if not isinstance(kind, AttentionKind):
+            totals[0] += 3 * cost * lengths.sum()
+            continue
+        window, cost = kind.spec.window, cost or costs[kind.keys_from or 0]
+        in_groups, own, in_prompts = (
+            keys_seen(x, window) for x in (prompts + longest, longest, prompts)
+        )
+        totals[0] += (keys_seen(lengths, window) + in_groups - own - in_prompts) * cost / page
+        if decoding.attention == "splash":
+            heads = _own(cached_heads(arch, kind, decoding), decoding)
+            span, reach = page * pages_a_step(heads, kind.head_size), window or np.inf
+            within = np.minimum(lengths, reach)
+            whole, rest = np.divmod(within, span)
+            totals[1] += (span * whole * (whole + 1) / 2 + rest * (whole + 1)).sum()
+            totals[1] += (lengths - within).sum() * -(-(window + page) // span)
+            totals[1] += -(-np.minimum(prompts, reach) // span) @ np.minimum(longest, reach)
+    return totals
 
 
 def _decoding_steps(
@@ -188,8 +221,8 @@ def _decoding_steps(
 def _peak(model: Decoder, runtime: Runtime, target: Topology) -> float:
     """Returns the slice's FLOPs a second, less what it repeats if its heads can't be split."""
     arch, tensor = model.arch, runtime.mesh.shape["tensor"]
-    attention = 2 * arch.width * (arch.heads + arch.kv_heads) * arch.head_size
-    repeated = (tensor - 1) * attention / layer_weights(arch) if arch.heads % tensor else 0
+    attention = sum(mixer_weights(arch, kind) for kind in arch.attention_kinds)
+    repeated = (tensor - 1) * attention / applied_weights(arch) if arch.heads % tensor else 0
     return target.devices * target.chip.flops / (1 + repeated)
 
 
@@ -198,21 +231,25 @@ def _own(heads: int, runtime: Runtime) -> int:
     return heads // runtime.mesh.shape["tensor"] if runtime.splits(heads, "heads") else heads
 
 
-def needed_block_count(plan: MicrobatchPlan, groups: Sequence[EncodedGroup]) -> int:
+def needed_block_count(
+    plan: MicrobatchPlan, groups: Sequence[EncodedGroup], kind: AttentionKind
+) -> int:
     """Returns the packed kernel's steps for one head, in a microbatch's first row."""
-    block, at = block_size(plan.length), 0
+    block, at = block_size(plan.length, kind.head_size), 0
+    reach = -(-(kind.spec.window or plan.length) // block)  # In blocks.
     count = -(-plan.length // block)
-    # As in the kernel, prompts' keys and responses' keys are listed apart.
-    prompts, responses = np.zeros((2, count, count), bool)
+    # As in the kernel, the keys that responses read of their prompts are listed apart.
+    prompts, in_own = np.zeros((2, count, count), bool)
 
     def blocks(length: int) -> slice:
         return slice(at // block, -(-(at + length) // block))
 
     for group, units in plan.rows[0].items():
         prompt = blocks(len(groups[group].prompt))
-        prompts[prompt, prompt], at = True, at + len(groups[group].prompt)
+        in_own[prompt, prompt], at = True, at + len(groups[group].prompt)
         for i in sorted(set().union(*units)):
             own = blocks(len(groups[group].responses[i]))
-            prompts[own, prompt] = responses[own, own] = True
+            in_own[own, own] = True
+            prompts[own, prompt][: reach + 1, -reach - 1 :] = True
             at += len(groups[group].responses[i])
-    return int(np.tril(prompts).sum() + np.tril(responses).sum())
+    return int(prompts.sum() + np.triu(np.tril(in_own), -reach).sum())

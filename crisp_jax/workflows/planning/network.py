@@ -67,6 +67,9 @@ def of_pass(
     yield Collective("all-reduce", row, tensor, kept)
     yield Collective("all-reduce", 4 * tokens, tensor, forward + 4 * back)
     yield Collective("all-reduce", row, tensor, 5 * back)  # For five projections' inputs.
+    if of_layers := row * arch.layers * arch.per_layer_width / arch.width:  # Their embeddings.
+        yield Collective("all-gather", of_layers, runtime.mesh.shape["fsdp"], 1 + backward)
+        yield Collective("all-reduce", of_layers, tensor)
     if model.score is None:  # Four sums over the vocabulary for each chunk, and its gradient.
         chunks = -(-tokens // runtime.logit_chunk)
         yield Collective("all-reduce", 4 * tokens / chunks, tensor, 4 * chunks)
@@ -77,6 +80,7 @@ def of_pass(
 def _of_weights(model: Decoder, runtime: Runtime, backward: bool) -> Iterator[Collective]:
     """Yields those that gather each weight, and that sum its gradient over the batch shards."""
     data, fsdp, _ = runtime.mesh.shape.values()
+    lowest_trained = model.arch.layers - model.trained_layers
     is_tied = model.lm_head is None and model.score is None
     for name, weight in named_weights(model).items():
         value, is_layer = weight.get_value(), name.startswith("stacks.")
@@ -84,10 +88,13 @@ def _of_weights(model: Decoder, runtime: Runtime, backward: bool) -> Iterator[Co
         shard = math.prod(value.sharding.shard_shape(value.shape)[is_layer:])
         shard *= jnp.dtype(runtime.dtype).itemsize
         is_trained = backward and isinstance(weight, nnx.Param)
+        if name.startswith("embed_tokens_per_layer"):  # It is read in place. See `of_pass`.
+            yield Collective("all-reduce", shard, data, is_trained, spans_slices=True)
+            continue
         if "embed" not in weight.axes or not runtime.splits(model.arch.width, "embed"):
             yield Collective("all-reduce", shard, data * fsdp, uses * is_trained, spans_slices=True)
             continue
-        is_read_again = backward and name.startswith(f"stacks.{len(model.stacks) - 1}.")
+        is_read_again = backward and is_layer and model.layers_of(name)[0] >= lowest_trained
         yield Collective("all-gather", shard * fsdp, fsdp, uses * (1 + is_read_again))
         yield Collective("reduce-scatter", shard * fsdp, fsdp, uses * is_trained)
         yield Collective("all-reduce", shard, data, uses * is_trained, spans_slices=True)

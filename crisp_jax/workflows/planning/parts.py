@@ -135,8 +135,7 @@ def abstract_model(
 ) -> Model:
     known = planted.MODEL_SHAPE if name == planted.NAME else SHAPES.get(name)
     arch = _architecture(json.dumps(known)) if known else ModelFolder(name).arch
-    arch = dataclasses.replace(arch, kinds=arch.kinds[: layers or None])
-    decoder = Decoder(arch, labels=labels, tuning=tuning, dtype=runtime.dtype)
+    decoder = Decoder(arch.cut_to(layers), labels=labels, tuning=tuning, dtype=runtime.dtype)
     return Model(shard_abstract(decoder, runtime), runtime)
 
 

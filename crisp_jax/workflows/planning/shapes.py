@@ -35,4 +35,42 @@ SHAPES["swiss-ai/Apertus-8B-Instruct-2509"] = _shape(
 SHAPES["swiss-ai/Apertus-70B-Instruct-2509"] = _shape(
     "apertus", 131072, (8192, 43008, 80, 64, 8), tied=False
 )
+
+
+def _qwen3_5(sizes: tuple[int, ...], value_heads: int, *, tied: bool) -> dict[str, Any]:
+    more = {"head_dim": 256, "linear_num_value_heads": value_heads}
+    return _shape("qwen3_5_text", 248320, sizes, tied=tied) | more
+
+
+def _gemma4(sizes: tuple[int, ...], period: int = 6, **more: Any) -> dict[str, Any]:
+    pattern = ["sliding_attention"] * (period - 1) + ["full_attention"]
+    own = {"head_dim": 256, "final_logit_softcapping": 30.0, "sliding_window": 512}
+    own |= {"layer_types": pattern * (sizes[2] // period)}  # type: ignore[dict-item]
+    return _shape("gemma4_text", 262144, sizes, tied=True) | own | more
+
+
+_LARGE_GEMMA = {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+_QWEN_EXPERTS = {"model_type": "qwen3_5_moe_text", "num_experts": 256, "num_experts_per_tok": 8}
+SHAPES |= {
+    "Qwen/Qwen3.5-0.8B": _qwen3_5((1024, 3584, 24, 8, 2), 16, tied=True),
+    "Qwen/Qwen3.5-2B": _qwen3_5((2048, 6144, 24, 8, 2), 16, tied=True),
+    "Qwen/Qwen3.5-4B": _qwen3_5((2560, 9216, 32, 16, 4), 32, tied=True),
+    "Qwen/Qwen3.5-9B": _qwen3_5((4096, 12288, 32, 16, 4), 32, tied=False),
+    "Qwen/Qwen3.5-27B": _qwen3_5((5120, 17408, 64, 24, 4), 48, tied=False),
+    "Qwen/Qwen3.5-35B-A3B": _qwen3_5((2048, 512, 40, 16, 2), 32, tied=False) | _QWEN_EXPERTS,
+    "google/gemma-4-E2B-it": _gemma4(
+        (1536, 6144, 35, 8, 1), 5, num_kv_shared_layers=20, use_double_wide_mlp=True
+    ),
+    "google/gemma-4-E4B-it": _gemma4((2560, 10240, 42, 8, 2), num_kv_shared_layers=18),
+    "google/gemma-4-31B-it": _gemma4((5376, 21504, 60, 32, 16), num_global_key_value_heads=4)
+    | _LARGE_GEMMA,
+    "google/gemma-4-26B-A4B-it": _gemma4((2816, 2112, 30, 16, 8), num_global_key_value_heads=2)
+    | _LARGE_GEMMA
+    | {
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+}
 SHAPES["Skywork/Skywork-Reward-V2-Qwen3-4B"] = SHAPES["Qwen/Qwen3-4B"]

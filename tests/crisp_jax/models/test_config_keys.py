@@ -26,7 +26,9 @@ def with_keys(source, folder, name, **keys):
     return folder
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"]
+)
 def test_every_key_of_transformers_own_config_is_known(tmp_path, family):
     config = transformers.AutoConfig.for_model(family)
     arch = opened(tmp_path, **config.to_dict()).arch
@@ -50,6 +52,20 @@ def test_every_key_of_transformers_own_config_is_known(tmp_path, family):
         ),
         ("cohere2", {"layer_switch": 4, "rotary_pct": 1.0, "use_embedding_sharing": True}),
         ("cohere2", {"position_embedding_type": "rope_gptj", "use_parallel_embedding": True}),
+        (
+            "qwen3_5_text",
+            {"attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1},
+        ),
+        ("qwen3_5_text", {"mamba_ssm_dtype": "float32", "output_gate_type": "swish"}),
+        (
+            "qwen3_5_text",
+            {"rope_parameters": {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}},
+        ),
+        (
+            "gemma4_text",
+            {"use_bidirectional_attention": "vision", "expert_intermediate_size": None},
+        ),
+        ("gemma4", {"vision_soft_tokens_per_image": 280, "eoa_token_id": 5, "audio_config": None}),
         ("smollm3", {"pretraining_tp": 2, "max_window_layers": 28}),
         ("gemma2", {"hidden_act": "gelu_pytorch_tanh", "sliding_window_size": 4096}),
         ("gemma3_text", {"cache_implementation": "hybrid", "attn_logit_softcapping": None}),
@@ -75,6 +91,10 @@ def test_the_spare_keys_of_published_models_change_nothing(tmp_path, family, key
         ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 1.0}}, "mscale=2.0"),
         ("qwen3", {"rope_scaling": YARN | {"attn_factor": 0.88}}, "attn_factor=0.88"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 32}, "chunked_attention"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "bidirectional"),
+        ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
         ("gemma2", {"hidden_act": "silu"}, "hidden_act"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 8.0}}, "factor=8.0"),

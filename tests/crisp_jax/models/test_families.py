@@ -1,6 +1,6 @@
 """Families with windows, caps, layers of several kinds or experts, against transformers."""
 
-import json
+import re
 import shutil
 
 import jax
@@ -8,37 +8,27 @@ import numpy as np
 import pytest
 import tiny
 import torch
-import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import SHAPES
 
-from crisp_jax import InputError
+from crisp_jax import InputError, load_model
+from crisp_jax.models.architecture import Architecture, AttentionKind, LayerKind
 from crisp_jax.models.chat import EncodedGroup
-from crisp_jax.models.decoder import Tuning, split_trained, with_weights
+from crisp_jax.models.decoder import Decoder, Tuning, split_trained, with_weights
+from crisp_jax.models.families import read_architecture
 from crisp_jax.models.heads import classify, hidden_states, token_log_probs
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.models.io.layouts import text_tensors
 from crisp_jax.models.io.remote import open_remote
+from crisp_jax.models.io.weights import by_layer
 from crisp_jax.models.logits import to_logits
+from crisp_jax.models.stacks import blocks_of
 from crisp_jax.sampling.generator import Generator
+from crisp_jax.workflows.planning.shapes import SHAPES as PUBLISHED
 
-SLOWER = {"rope_type": "linear", "factor": 8.0}
-GEMMA = {"sliding_window": 6, "query_pre_attn_scalar": 12, "tie_word_embeddings": False}
-SHAPES = {
-    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
-    "gemma3_text": GEMMA
-    | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "rope_scaling": SLOWER},
-    "cohere2": {"sliding_window": 6, "sliding_window_pattern": 2, "logit_scale": 0.7}
-    | {"tie_word_embeddings": False},
-    "apertus": {},
-    "mistral": {"sliding_window": 6},
-    "smollm3": {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "tie_word_embeddings": False},
-    "qwen3_moe": {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-        "norm_topk_prob": True,
-    },
-}
 _IDS = np.random.default_rng(0).integers(0, 350, 40).tolist()
+QUICK = {"gemma2", "gemma3_text", "cohere2", "apertus", "qwen3_moe", "qwen3_5_text", "gemma4_text"}
 GROUP = EncodedGroup(_IDS[:11], [_IDS[11:25], _IDS[25:28], _IDS[28:]])
 
 
@@ -68,18 +58,29 @@ def ours_and_theirs(path, runtime, tuning):
     return jax.device_get(grads), theirs
 
 
-@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.parametrize("family", tiny.mostly_slow(SHAPES, but=QUICK))
 def test_logits_gradients_and_greedy_text_match_past_the_window(models, runtime, family):
-    path = models(family, **SHAPES[family])
+    path = tiny.of_family(models, family)
     tiny.assert_same_gradients(*ours_and_theirs(path, runtime, Tuning()), 3e-4)
     ours, theirs = tiny.greedy_texts(path, runtime, "What now?", 16)
     assert ours == theirs != ""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["cohere2", "apertus"])
-def test_a_family_gives_the_same_gradients_and_text_on_a_mesh(models, family):
-    path, runtime = models(family, **SHAPES[family]), tiny.runtime(2, 2, 2)
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [
+        *((family, (2, 2, 2)) for family in ("cohere2", "apertus", *tiny.NEWEST)),
+        *(
+            pytest.param(family, mesh, marks=pytest.mark.long)
+            for family in tiny.NEWEST
+            for mesh in ((8, 1, 1), (1, 8, 1), (1, 2, 4), (1, 1, 8))
+        ),
+    ],
+    ids=str,
+)
+def test_a_family_gives_the_same_gradients_and_text_on_a_mesh(models, family, mesh):
+    path, runtime = tiny.of_family(models, family), tiny.runtime(*mesh)
     tiny.assert_same_gradients(*ours_and_theirs(path, runtime, Tuning()), 3e-4)
     ours, theirs = tiny.greedy_texts(path, runtime, "What now?", 16)
     assert ours == theirs != ""
@@ -105,37 +106,77 @@ def test_frozen_layers_may_end_within_a_turn_of_the_pattern(models, runtime):
     np.testing.assert_allclose(grads["stacks.1.self_attn.q_proj.weight"], expected, atol=2e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "qwen3_moe", "cohere2", "apertus"])
+@pytest.mark.parametrize("family", tiny.mostly_slow(sorted({*QUICK, *tiny.NEWEST}), but=QUICK))
 def test_a_saved_reward_model_scores_alike_in_transformers(models, runtime, tmp_path, family):
-    source = ModelFolder(models(family, **SHAPES[family]))
+    source = ModelFolder(tiny.of_family(models, family))
     model = source.load(runtime, labels=1, tuning=Tuning())
     source.save(model, tmp_path, {})
     pack, _ = tiny.one_pack([EncodedGroup(_IDS[:11], [_IDS[11:25]])], 25, runtime)
     ours = jax.jit(classify, static_argnums=2)(ModelFolder(tmp_path).load(runtime), pack, runtime)
     theirs = tiny.torch_model(tmp_path, 1)
-    assert ("num_experts" in ModelFolder(tmp_path).config) == (
-        "moe" in family
-    )  # As 4.57 spells it.
+    assert "num_local_experts" not in ModelFolder(tmp_path).config  # 4.57 would not read it.
     assert [type(theirs).__name__] == ModelFolder(tmp_path).config["architectures"]
     assert ours[0, -1, 0] == pytest.approx(
         theirs(torch.tensor([_IDS[:25]])).logits.item(), abs=1e-4
     )
 
 
-def test_gemma_3_with_a_vision_tower_is_read_as_its_text_model(models, tmp_path):
-    text = tiny.torch_model(
-        path := models("gemma3_text", **SHAPES["gemma3_text"] | {"tie_word_embeddings": True})
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layers"), [("gemma4_text", 2), ("qwen3_5_text", 3)])
+def test_a_model_that_is_cut_down_scores_alike_in_transformers(
+    models, runtime, tmp_path, family, layers
+):
+    source = load_model(
+        tiny.of_family(models, family), labels=1, keep_layers=layers, runtime=runtime
     )
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(
-        text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=1
-    )
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(tmp_path)
-    ours, expected = ModelFolder(tmp_path), ModelFolder(path)
-    assert (ours.arch, ours.files.fingerprint()) == (expected.arch, expected.files.fingerprint())
+    source.save(tmp_path)
+    theirs = tiny.torch_model(tmp_path, 1)
+    assert len(theirs.model.layers) == layers
+    expected = theirs(torch.tensor([_IDS])).logits.item()
+    for model in (source, load_model(tmp_path, runtime=runtime)):
+        assert model(np.array([_IDS]))[0, -1, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_gemma_4_is_not_cut_where_transformers_would_change_its_last_layer(models, runtime):
+    with pytest.raises(InputError, match="cut to 3 layers.*after 2 or 4 layers"):
+        load_model(tiny.of_family(models, "gemma4_text"), labels=1, keep_layers=3, runtime=runtime)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_the_top_layers_alone_get_torchs_gradients(models, runtime, family):
+    path, tuning = tiny.of_family(models, family), Tuning(train_layers=3)
+    grads, theirs = ours_and_theirs(path, runtime, tuning)
+    ours = by_layer(Decoder(ModelFolder(path).arch, tuning=tuning), grads)
+    trained = re.compile(r"model\.(norm|layers\.[123])\.")
+    expected = {
+        name: w.grad.numpy() for name, w in theirs.named_parameters() if trained.match(name)
+    }
+    tiny.assert_close(ours, expected, 3e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "turns"),
+    [
+        ("Qwen/Qwen3.5-9B", [(4, 8)]),
+        ("google/gemma-4-31B-it", [(6, 10)]),
+        ("Skywork/Skywork-Reward-Gemma-2-27B-v0.2", [(1, 46)]),
+        ("google/gemma-4-E2B-it", [(5, 2), (1, 3), (1, 1), (1, 1), (5, 4)]),
+    ],
+)
+def test_layers_are_scanned_by_the_period_of_their_shapes(name, turns):
+    blocks = Decoder(read_architecture(PUBLISHED[name])).blocks
+    assert [(len(block), len(block[0])) for block in blocks] == turns
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=14), st.integers(0, 13))
+def test_the_blocks_of_any_pattern_hold_each_layer_once_and_in_order(widths, first):
+    mixer = AttentionKind(1, 2, (1.0,))
+    arch = Architecture(8, 2, 1, 1e-6, True, tuple(LayerKind(mixer, n) for n in widths), 8)
+    blocks = list(blocks_of(arch, range(first, len(widths))))
+    in_order = [i for block in blocks for turn in zip(*block, strict=True) for i in turn]
+    assert in_order == list(range(first, len(widths)))
+    assert all(len({widths[i] for i in stack}) == 1 for block in blocks for stack in block)
 
 
 @pytest.mark.parametrize("template", ["plain", "chatml", "file"])
@@ -151,30 +192,3 @@ def test_a_base_model_is_given_a_template_and_keeps_it(models, runtime, tmp_path
     assert Generator(tmp_path / "saved", runtime).folder.chat.render("Hello") == asked
     with pytest.raises(InputError, match="chat_template lost.jinja can't be read.*plain or chatml"):
         ModelFolder(base, "lost.jinja").check()
-
-
-@pytest.mark.parametrize(("family", "labels"), [("qwen3", 0), ("qwen3", 1), ("qwen3_moe", 0)])
-def test_an_exported_adapter_gives_peft_the_merged_models_outputs(
-    models, runtime, tmp_path, family, labels
-):
-    import peft
-
-    from crisp_jax import export_model
-
-    source = ModelFolder(models(family, **SHAPES.get(family, {})))
-    tuning, rng = Tuning(train_layers=1, lora_rank=2, lora_alpha=3.0), np.random.default_rng(0)
-    params, frozen = split_trained(source.load(runtime, labels=labels, tuning=tuning))
-    params = {name: rng.normal(0, 0.3, w.shape).astype("f4") for name, w in params.items()}
-    source.save(with_weights(frozen, runtime.replicate(params)), tmp_path / "run", {})
-    export_model(tmp_path / "run", tmp_path / "out", adapter=True)
-
-    assert not list((tmp_path / "out").glob("model*"))
-    auto = peft.AutoPeftModelForSequenceClassification if labels else peft.AutoPeftModelForCausalLM
-    loaded = auto.from_pretrained(tmp_path / "out", **{"num_labels": 1} if labels else {})
-    ids = torch.tensor([_IDS])
-    expected = tiny.torch_model(tmp_path / "run", labels)(ids).logits
-    torch.testing.assert_close(loaded(input_ids=ids).logits, expected, atol=1e-4, rtol=0)
-    config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
-    assert config["layers_to_transform"] == [1]
-    with pytest.raises(InputError, match="has no adapter.*lora_rank"):
-        export_model(source.name, tmp_path / "none", adapter=True)

@@ -17,8 +17,10 @@ from crisp_jax.models.attention import packed_attention
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.kernels import grouped_gpu, paged, paged_gpu, paged_tpu
 from crisp_jax.models.kernels.flash_gpu import block_ranges
-from crisp_jax.models.kernels.splash import needed_blocks
+from crisp_jax.models.kernels.splash import Mask, Row, _mask_function
 from crisp_jax.models.kernels.tiled import window_counts
+
+MASK_OF = jax.jit(Mask.of, static_argnums=(1, 2))
 
 
 def plain_attention(pack, spec, q, k, v):
@@ -53,13 +55,7 @@ def outputs_and_gradients(runtime, spec, pack, weights, *qkv):
         ("fused", (1, 1, 1), 3, 1, AttentionSpec(window=70, cap=1.5)),
         ("splash", (1, 2, 4), 4, 2, FULL_ATTENTION),  # Fewer key heads than the tensor axis.
         ("plain", (1, 1, 1), 4, 2, AttentionSpec(window=70, cap=1.5)),
-        (
-            "splash",
-            (1, 1, 1),
-            2,
-            1,
-            AttentionSpec(window=70, cap=1.5),
-        ),  # Only some packs outgrow it.
+        ("splash", (1, 1, 1), 2, 1, AttentionSpec(window=70, cap=1.5)),
         pytest.param("splash", (1, 1, 2), 3, 1, FULL_ATTENTION, marks=pytest.mark.slow),  # Uneven.
     ],
 )
@@ -77,13 +73,41 @@ def test_a_packed_kernel_matches_plain_attention(
     tiny.assert_close(ours, expected)
 
 
+@given(
+    seed=st.integers(0, 999),
+    shape=st.sampled_from([(2, 2, 2), (9, 3, 3), (3, 3, 14), (20, 2, 20)]),
+    window=st.sampled_from([1, 5, 8]),
+    slides=st.booleans(),
+)
+@settings(max_examples=100)
+def test_the_splash_mask_shows_each_key_in_the_window_once(runtime, seed, shape, window, slides):
+    T, block = 64, 4
+    groups = tiny.random_groups(T // (shape[0] + shape[1] * shape[2]), seed, shape)
+    pack = jax.tree.map(jnp.asarray, tiny.one_pack(groups, T, runtime).pack)
+    spans = pack.spans.latest(window) if slides else pack.spans
+    row = jax.tree.map(lambda x: x[0], Row(spans, pack.group, pack.in_response))
+    mask = MASK_OF(row, block, window, slides)
+    sees = np.array(_mask_function(T, window)(mask.code[:, None], np.arange(2 * T)))
+    sees &= np.equal.outer(*mask.segments)
+    np.testing.assert_array_equal(
+        sees.reshape(-1, block, 2 * T // block, block).any((1, 3)), mask.needed
+    )
+
+    group, response, position = (np.array(x[0]) for x in pack[1:])
+    expected = np.tri(T, dtype=bool) & np.equal.outer(group, group)
+    expected &= (response == 0) | np.equal.outer(response, response)
+    expected &= np.subtract.outer(position, position) < (window if slides else T)
+    times = sees @ np.eye(T)[np.concatenate([mask.first_list, np.arange(T)])]
+    np.testing.assert_array_equal(times[group >= 0], expected[group >= 0])
+
+
 def test_kernels_skip_the_blocks_of_other_responses_other_groups_and_padding(runtime):
     pack, _ = tiny.one_pack([EncodedGroup([0] * 128, [[0] * 128] * 3)] * 2, 1280, runtime)
     spans = jax.tree.map(lambda x: x[0], pack.spans)
     # A prompt or padding sees its own block, and a response its own and the prompt's.
     expected = [1, 2, 2, 2, 1, 2, 2, 2, 1, 1]
-    in_prompt = (pack.group[0] >= 0) & (pack.response[0] == 0)
-    assert needed_blocks(spans, in_prompt, 128).sum(1).tolist() == expected
+    row = Row(spans, pack.group[0], pack.in_response[0])
+    assert Mask.of(row, 128).needed.sum(1).tolist() == expected
     blocks = jax.tree.map(lambda x: x.reshape(-1, 128), (jnp.arange(1280), spans))
     assert sum(jax.vmap(window_counts, (0, 0, None))(*blocks, 128)).tolist() == expected
     ranges = block_ranges(spans, 128)

@@ -31,8 +31,9 @@ from crisp_jax.models.decoder import split_trained, with_weights
 from crisp_jax.models.heads import token_log_probs
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.models.model import load_model
+from crisp_jax.sampling.cache import page_bytes
 from crisp_jax.sampling.rollout import EncodedPrompt
-from crisp_jax.sampling.sizes import Sizes, Workload, token_bytes
+from crisp_jax.sampling.sizes import Sizes, Workload
 
 FEW_SLOTS = tiny.runtime(slots=4)
 
@@ -157,16 +158,16 @@ def test_unfinished_groups_are_returned_as_they_stand_and_go_on_beside_new_ones(
 
 def test_the_cache_follows_the_chips_memory_and_holds_one_response_at_least(models, runtime):
     arch, work = ModelFolder(models()).arch, Workload(64, 8, 100, 1000)
-    page = 64 * token_bytes(arch, runtime)
+    ((kind, page),) = page_bytes(arch, 64, runtime).items()
     found = [Sizes.fitting(work, arch, pages * page, (64,), runtime) for pages in (0, 100, 10**6)]
-    assert [(own.slots, own.pages) for own in found] == [(1, 20), (10, 100), (64, 1280)]
+    assert [(own.slots, own.pages[kind]) for own in found] == [(1, 20), (10, 100), (64, 1280)]
 
 
 def test_only_a_very_small_model_is_compiled_at_fewer_widths(models, runtime):
     arch, work = ModelFolder(models()).arch, Workload(8, 8, 100, 100)
     small, large = (
         Sizes.fitting(work, own, 1e9, (64,), runtime)
-        for own in (arch, dataclasses.replace(arch, width=2048, mlp_width=8192))
+        for own in (arch, dataclasses.replace(arch, width=150_000))
     )
     assert (small.widths, large.widths) == ((64, 16), (64, 32, 16, 4, 1))
 

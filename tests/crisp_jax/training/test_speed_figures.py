@@ -24,7 +24,9 @@ def test_flops_are_those_that_torch_counts_less_the_masked_scores(models):
     theirs = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
     with FlopCounterMode(display=False) as counter:
         theirs(torch.ones((1, length), dtype=int)).last_hidden_state.sum().backward()
-    masked = 3 * arch.layers * 4 * arch.heads * arch.head_size * length * (length - 1) / 2
+    masked = (
+        3 * arch.layers * 4 * arch.heads * arch.kinds[0].mixer.head_size * length * (length - 1) / 2
+    )
     groups = [EncodedGroup([1] * 7, [[1] * 5, []]), EncodedGroup([1] * 3, [[]])]
     ours = pass_flops(Decoder(arch, labels=1, tuning=Tuning()), groups, backward=True)
     assert ours == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)

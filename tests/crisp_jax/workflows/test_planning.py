@@ -1,3 +1,4 @@
+import collections
 import importlib.util
 import json
 import math
@@ -17,11 +18,12 @@ from crisp_configs import load_config
 from crisp_jax.cli.main import main
 from crisp_jax.data.microbatches import plan_microbatches
 from crisp_jax.data.packing import blank_groups, lay_out, pieces_of
+from crisp_jax.models.architecture import AttentionKind
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder, Tuning, named_weights
 from crisp_jax.models.families import read_architecture
 from crisp_jax.models.flops import pass_flops
-from crisp_jax.models.kernels.splash import needed_blocks
+from crisp_jax.models.kernels.splash import Mask, Row
 from crisp_jax.parallel.chips import Topology
 from crisp_jax.workflows.pipeline import run_stage
 from crisp_jax.workflows.planning import estimates
@@ -34,11 +36,14 @@ from crisp_jax.workflows.settings import Settings
 from data_gen.common.errors import InputError
 
 WIDTH, MLP, LAYERS, VOCAB, P, G, R = 256, 768, 3, 1280, 96, 4, 200
+# Of the text models alone.
+BILLIONS = [0.6, 4, 8.2, 7.6, 30.5, 27.2, 8.0, 8.1, 70.6]
+BILLIONS += [0.8, 1.9, 4.2, 9.0, 26.9, 34.7, 4.6, 7.5, 30.7, 25.2, 4]
 
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [*zip(SHAPES, [0.6, 4, 8.2, 7.6, 30.5, 27.2, 8.0, 8.1, 70.6, 4], strict=True)],
+    [*zip(SHAPES, BILLIONS, strict=True)],
 )
 def test_the_carried_shapes_have_the_published_sizes(name, billions):
     weights = named_weights(Decoder(read_architecture(SHAPES[name]))).values()
@@ -177,6 +182,19 @@ def test_the_real_steps_lower_for_a_pod_with_its_kernels(name, topology, overrid
         assert kernels[scoring] == kernels["log_probs"] == {"splash_mha_fwd"}
 
 
+def lowered_for_a_pod(policy, *more):
+    """The text of GRPO's programs by name."""
+    flags = f"policy.model={policy}", "stages=grpo", "grpo.rewards=length", "grpo.kl_weight=0"
+    flags += "grpo.entropy_weight=0.01", "mesh.tensor=4", *more
+    settings, target = Settings(load_config("paper_grpo_qwen3_8b", flags)), Topology.named("v5e-64")
+    texts = collections.defaultdict(str)
+    for part in parts_of(settings, target_runtime(settings.shared, target, False), target):
+        for program in part.largest_programs():
+            export = jax.export.export(program.fn, platforms=["tpu"])
+            texts[program.name] += export(*program.args, **program.static).mlir_module()
+    return texts
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family", ["gemma2", "gemma3_text", "mistral", "smollm3", "qwen3_moe", "cohere2", "apertus"]
@@ -186,17 +204,37 @@ def test_each_family_lowers_for_a_pod(tmp_path, family):
     window = {"sliding_window": 1024} if family.startswith(("gemma", "mistral", "cohere")) else {}
     shape = {"model_type": family, "num_hidden_layers": 2, "head_dim": 128}
     (tmp_path / "config.json").write_text(json.dumps(shape | window))
-    flags = f"policy.model={tmp_path}", "stages=grpo", "grpo.rewards=length", "grpo.kl_weight=0"
-    config = load_config(
-        "paper_grpo_qwen3_8b", [*flags, "grpo.entropy_weight=0.01", "mesh.tensor=4"]
-    )
-    settings, target, text = Settings(config), Topology.named("v5e-64"), ""
-    for part in parts_of(settings, target_runtime(settings.shared, target, False), target):
-        for program in part.largest_programs():
-            export = jax.export.export(program.fn, platforms=["tpu"])
-            text += export(*program.args, **program.static).mlir_module()
+    text = "".join(lowered_for_a_pod(tmp_path).values())
     assert all(kernel in text for kernel in ("splash_mha_dkv", "read_pages"))
     assert ("ragged_dot" in text) == (family == "qwen3_moe")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "cut", "lora_rank"),
+    [
+        ("Qwen/Qwen3.5-4B", {"num_hidden_layers": 2, "full_attention_interval": 2}, 0),
+        ("Qwen/Qwen3.5-35B-A3B", {"num_hidden_layers": 2, "full_attention_interval": 2}, 16),
+        ("google/gemma-4-E4B-it", {"num_hidden_layers": 4, "num_kv_shared_layers": 2}, 0),
+        ("google/gemma-4-26B-A4B-it", {"num_hidden_layers": 2}, 0),
+    ],
+)
+def test_the_newest_families_lower_for_a_pod_at_their_published_widths(
+    monkeypatch, name, cut, lora_rank
+):
+    if "gemma" in name:
+        types = ["sliding_attention", "full_attention"] * (cut["num_hidden_layers"] // 2)
+        cut = cut | {"layer_types": types}
+    monkeypatch.setitem(SHAPES, name, SHAPES[name] | cut)
+    texts = lowered_for_a_pod(name, f"grpo.lora_rank={lora_rank}")
+    assert "splash_mha_dkv" in texts["microbatch_gradients"] and "read_pages" in texts["burst"]
+    assert ("reordered" in texts) == ("Qwen" in name)
+
+
+@pytest.mark.parametrize("name", ["Qwen/Qwen3.5-9B", "google/gemma-4-E4B-it"])
+def test_the_newest_families_are_planned_with_no_download(name):
+    flags = f"policy.model={name}", "stages=grpo", "grpo.rewards=length", "mesh.tensor=2"
+    assert plan_run(load_config("paper_grpo_qwen3_8b", flags), "v6e-64", estimate=True).fits
 
 
 def test_most_steps_of_the_packed_kernel_do_work_and_the_plan_counts_them():
@@ -205,9 +243,11 @@ def test_most_steps_of_the_packed_kernel_do_work_and_the_plan_counts_them():
     groups = blank_groups([[0] * 512] * 2, lengths)
     (plan,) = plan_microbatches(pieces_of(groups), (12288,), 1)
     pack = jax.tree.map(jnp.asarray, lay_out(plan, groups).pack)
-    spans, in_prompt = jax.tree.map(lambda x: x[0], (pack.spans, ~pack.in_response))
-    needed = needed_blocks(spans, in_prompt & (pack.group[0] >= 0), 512)
-    assert estimates.needed_block_count(plan, groups) == pytest.approx(int(needed.sum()), abs=1)
+    row = jax.tree.map(lambda x: x[0], Row(pack.spans, pack.group, pack.in_response))
+    needed, kind = Mask.of(row, 512).needed, AttentionKind(8, 128, ())
+    assert estimates.needed_block_count(plan, groups, kind) == pytest.approx(
+        int(needed.sum()), abs=1
+    )
     assert needed.sum() / (needed.sum() + (~needed.any(0)).sum()) > 0.75
     assert needed.mean() < 0.12  # So a grid of all blocks would mostly be idle.
 
