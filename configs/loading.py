@@ -188,7 +188,9 @@ def _apply(config: ConfigDict, override: str) -> None:
         raise InputError(
             f"Unknown config key {key}. Did you mean {_PREFIX}{meant_key(key, values)}?"
         )
-    if isinstance(values[key], tuple) and (words := _BARE_WORDS.fullmatch(text)):
+    if isinstance(values[key], tuple) and not text.strip():
+        override = f"{key}=()"
+    elif isinstance(values[key], tuple) and (words := _BARE_WORDS.fullmatch(text)):
         override = f"{key}={tuple(word.strip() for word in words[1].split(','))}"  # Such as rm,ngs
     elif isinstance(values[key], tuple) and re.match(r"[^(\['\"].*[=:]", text):
         items = filter(None, (item.strip() for item in text.split(",")))  # Such as a=b,c=d

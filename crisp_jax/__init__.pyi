@@ -44,6 +44,7 @@ from .statistics.metrics import Metrics as Metrics
 from .training.groups import BatchShape as BatchShape
 from .training.groups import Group as Group
 from .training.packed_batch import PackedBatch as PackedBatch
+from .training.teacher import Teacher as Teacher
 from .training.trainer import Trainer as Trainer
 from .workdir.metrics import read_metrics as read_metrics
 from .workflows.evaluation import evaluate as evaluate

@@ -6,6 +6,7 @@ packages only inside functions, and `Session` only for type checking.
 
 # In the order of the report.
 BENCHMARKS = (
+    "everyday",
     "crisp.pairs",
     "crisp.best_of_n",
     "crisp.triplets",

@@ -12,7 +12,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**31 - 1)]
 
 
 class DataConfig(Block, frozen=True):
-    path: str = "starter"  # A file, a folder, "hub:NAME@SPLIT", "starter" or "planted".
+    # A file, a folder, "hub:NAME@SPLIT", "blend:FOLDER", "starter" or "planted".
+    path: str = "starter"
     # Maps our fields to your columns, as in score=helpfulness. margin= leaves that column out.
     columns: tuple[str, ...] = ()
     encoding: str = ""  # The encoding of a text file. If empty, it is detected.

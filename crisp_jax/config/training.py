@@ -205,6 +205,12 @@ class GrpoConfig(TrainerConfig, frozen=True):
     clip_high: Amount = 0.2  # The ratio is clipped above at 1 + clip_high.
     kl_weight: Amount = 0.01  # β, the weight of the KL term. At 0 no reference model is loaded.
     entropy_weight: Amount = 0.0  # The weight of a bonus for each token's entropy.
+    # The weight of on-policy distillation: each sampled token's KL divergence from a teacher.
+    distill_weight: Amount = 0.0
+    teacher: str = ""  # A model with the policy's vocabulary. Empty is the starting policy.
+    # A Jinja template for the last turn that the teacher reads. It is given prompt, culture, norm
+    # and the row's columns, as in "{{ norm }} {{ prompt }}". Empty is the policy's own turn.
+    teacher_prompt: str = ""
     # Weight tokens by π_old / π_sampler, capped at this. 0 turns the correction off, except with
     # max_staleness or an int8 sampler, where 0 means a cap of 2.
     importance_cap: Amount = 0.0
@@ -236,6 +242,15 @@ class GrpoConfig(TrainerConfig, frozen=True):
     def _has_an_environment_for_its_term(self) -> Self:
         if self.terms_of("environment") and not self.environment:
             raise InputError("grpo.rewards holds environment. Set grpo.environment, or remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_teacher_if_it_distils(self) -> Self:
+        if self.distill_weight and not (self.teacher or self.teacher_prompt):
+            raise InputError(
+                "grpo.distill_weight needs a teacher who knows more than the policy. Set "
+                'grpo.teacher, or grpo.teacher_prompt="{{ norm }} {{ prompt }}".'
+            )
         return self
 
     @property
@@ -282,9 +297,12 @@ class GrpoConfig(TrainerConfig, frozen=True):
             ("divide_by_std", self.advantage == "rloo", "rloo never divides"),
             ("lora_alpha", not self.lora_rank, "grpo.lora_rank is 0"),
             ("lora_experts", not self.lora_rank, "grpo.lora_rank is 0"),
+            ("teacher", not self.distill_weight, "grpo.distill_weight is 0"),
+            ("teacher_prompt", not self.distill_weight, "grpo.distill_weight is 0"),
             ("max_refills", not self.dynamic_sampling, "grpo.dynamic_sampling is off"),
         ]
-        has_no_copy = self.int8 == ("reference",) and bool(self.lora_rank or not self.kl_weight)
+        needs_start = self.kl_weight or (self.distill_weight and not self.teacher)
+        has_no_copy = self.int8 == ("reference",) and bool(self.lora_rank or not needs_start)
         rules.append(("int8", has_no_copy, "with LoRA or no KL term, no reference is copied"))
         for key in ("turns", "trained_turns", "reward_at"):
             rules.append((key, not self.environment, "there is no grpo.environment"))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 from etils import epath
 
 from crisp_jax.config.shared import DataConfig
-from crisp_jax.data import planted
 from crisp_jax.data.examples import Dataset, Example, in_split
 from crisp_jax.evals.context import EvalContext, split_label
 from crisp_jax.evals.trained_on import TrainingData
+from crisp_jax.training.context import made_data
 from crisp_jax.workdir.files import as_path
 from crisp_jax.workdir.lineage import lineage
 from crisp_jax.workdir.stage import trained_settings
@@ -81,7 +81,7 @@ def _train_split(context: EvalContext, workdir: epath.Path, stage: str) -> list[
     if "data" not in settings:
         raise InputError("It has no run.json that names its data.")
     data = checked(DataConfig, settings["data"], "data")
-    path = str(workdir / "planted" / "data") if data.path == planted.NAME else data.path
+    path = str(made_data(data.path, workdir) or data.path)
     with tempfile.TemporaryDirectory() as scratch:  # Nothing is written into another workdir.
         dataset = Dataset.from_config(
             data,

@@ -100,6 +100,13 @@ class Pack(NamedTuple):
         group = jnp.where(self.is_last, self.group, len(into))
         return into.at[group, self.response - 1].set(values, mode="drop")
 
+    def write_tokens(
+        self, into: Float[Array, "B G R"], values: Float[Array, "N T"]
+    ) -> Float[Array, "B G R"]:
+        """Returns `into`, with each response token's entry set to its value. This undoes `read`."""
+        group = jnp.where(self.in_response, self.group, len(into))
+        return into.at[group, self.response - 1, self.offset].set(values, mode="drop")
+
 
 def _changes(x: Int[Array, "N T"]) -> Bool[Array, "N T"]:
     return (x != jnp.roll(x, 1, axis=1)) | (jnp.arange(x.shape[1]) == 0)

@@ -54,6 +54,8 @@ def grpo_loss(
     *,
     kl_weight: ArrayLike | None = None,
     entropy_weight: ArrayLike | None = None,
+    teacher: Float[Array, "B G R"] | None = None,
+    distill_weight: ArrayLike = 1.0,
     copies: Float[Array, "B G"] | None = None,
     options: GrpoOptions | None = None,
 ) -> dict[str, Mean]:
@@ -66,6 +68,9 @@ def grpo_loss(
         advantages: one for each response.
         kl_weight: β, the weight of the KL divergence from the reference.
         entropy_weight: of a bonus for each token's entropy.
+        teacher: from `Teacher.log_probs`. It adds on-policy distillation: the KL divergence from
+            the teacher, estimated at the sampled tokens. With no advantages that is the whole loss.
+        distill_weight: the weight of that divergence.
         copies: how many equal responses each one stands for, from `trim_rollout`.
         options: by default, GRPO's clipped ratio, and a mean over all tokens.
     """
@@ -77,6 +82,8 @@ def grpo_loss(
             f"The rollout has {completions.ended.shape} responses, but the advantages have the "
             f"shape {advantages.shape}."
         )
+    if teacher is not None and teacher.shape != completions.sampled.shape:
+        raise ValueError(f"The teacher's log-probabilities must be {completions.sampled.shape}.")
     if kl_weight is not None and "reference" not in batch.targets:
         raise ValueError(
             "kl_weight needs a reference. In place of the rollout, give the trainer "
@@ -91,6 +98,7 @@ def grpo_loss(
         old=batch.targets.get("old"),
         reference=batch.targets.get("reference"),
         copies=1 if copies is None else batch.read(copies),
+        teacher=None if teacher is None else batch.read(teacher),
     )
     means = policy_loss(
         log_probs,
@@ -99,6 +107,7 @@ def grpo_loss(
         options,
         totals=batch.pack.totals,
         bonus=0.0 if entropy_weight is None else entropy_weight * entropy,
+        distill_weight=distill_weight,
     )
     return means | {"entropy": Mean.of(entropy, targets.mask * targets.copies)}
 
@@ -113,6 +122,7 @@ class TokenTargets(NamedTuple):
     old: Float[Array, "*tokens"] | None  # Before the first update. None means the model's own.
     reference: Float[Array, "*tokens"] | None
     copies: ArrayLike = 1  # How many equal responses it stands for.
+    teacher: Float[Array, "*tokens"] | None = None
 
 
 def policy_loss(
@@ -123,8 +133,12 @@ def policy_loss(
     *,
     totals: Totals = lambda x: x.sum(-1, keepdims=True),
     bonus: ArrayLike = 0.0,
+    distill_weight: ArrayLike = 1.0,
 ) -> dict[str, Mean]:
-    """loss = -mean[gain + bonus - β ρ KL], with the objective's gain from A and ρ = π / π_old."""
+    """loss = -mean[gain + bonus - ρ (β KL(π ‖ π_ref) + γ KL(π ‖ π_teacher))].
+
+    The objective gives the gain from A and ρ = π / π_old, and γ is `distill_weight`.
+    """
     mask, advantages, counts = targets.mask, targets.advantages, targets.mask * targets.copies
 
     def chosen(x: Array) -> Array:
@@ -151,6 +165,10 @@ def policy_loss(
         kl = weighted_kl(log_probs, old, chosen(targets.reference))
         losses += kl_weight * kl
         means["kl"] = Mean.of(kl, counts)
+    if targets.teacher is not None:
+        kl = sampled_kl(log_probs, old, chosen(targets.teacher))
+        losses += distill_weight * kl
+        means["teacher_kl"] = Mean.of(kl, counts)
     return means | {"loss": Mean(jnp.sum(chosen(losses) * targets.shares * targets.copies))}
 
 
@@ -162,6 +180,16 @@ def weighted_kl(log_probs: Array, old: Array, reference: Array) -> Array:
     """
     log_ratio, d = log_probs - old, reference - log_probs
     return jnp.expm1(reference - old) - jnp.expm1(log_ratio) - jnp.exp(log_ratio) * d
+
+
+def sampled_kl(log_probs: Array, old: Array, teacher: Array) -> Array:
+    """ρ (log π - log π_teacher) - (ρ - 1), whose mean is KL(π ‖ π_teacher).
+
+    It has the gradient of `weighted_kl`. That one's value grows as π_teacher / π, which for a
+    teacher who knows more is huge at just the tokens that matter.
+    """
+    log_ratio = log_probs - old
+    return jnp.exp(log_ratio) * (log_probs - teacher) - jnp.expm1(log_ratio)
 
 
 def clipped_gain(log_ratio: Array, advantages: Array, options: GrpoOptions) -> tuple[Array, Array]:

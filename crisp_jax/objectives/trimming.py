@@ -28,7 +28,7 @@ def trim_rollout(
         has_loss: False takes a response out of the loss, and out of its normalisation.
         first_turns: above 0, only this many of an episode's turns have a loss.
         skip_zero_advantages: a response with no advantage is not computed, but still counts in the
-            normalisation. The gradient is the same unless the loss has a KL or an entropy term.
+            normalisation. The gradient is the same unless the loss has another term, such as KL.
     """
     sampled, copies, lengths = _trim(
         rollout.completions,

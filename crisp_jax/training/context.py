@@ -10,7 +10,7 @@ from etils import epath
 from crisp_jax.config.shared import Shared
 from crisp_jax.config.stage import Stage, Trains
 from crisp_jax.config.training import BLOCKS
-from crisp_jax.data import planted
+from crisp_jax.data import blend, planted
 from crisp_jax.data.examples import Dataset
 from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.io import adapters
@@ -71,11 +71,14 @@ class RunContext:
 
     @functools.cached_property
     def data_path(self) -> str:
-        if self.shared.data.path != planted.NAME:
-            return self.shared.data.path
-        folder, sizes = self.workdir / "planted" / "data", self.shared.planted
+        data, sizes = self.shared.data, self.shared.planted
+        if (folder := made_data(data.path, self.workdir)) is None:
+            return data.path
+        if data.path.startswith(blend.PREFIX):
+            on_leader(lambda: blend.Survey.read(data).write(folder, data.seed))
+            return str(folder)
         world = planted.World(
-            seed=self.shared.data.seed,
+            seed=data.seed,
             cultures=sizes.cultures,
             situations=sizes.situations,
             scenarios=sizes.scenarios,
@@ -218,6 +221,13 @@ class RunContext:
         folder = self.workdir / "planted" / f"model-{self.shared.seed}"
         planted.write_model(folder, self.shared.seed, self.runtime)
         return ModelFolder(folder, template)
+
+
+def made_data(path: str, workdir: epath.Path) -> epath.Path | None:
+    """Returns the folder of any records that a run writes for this `data.path`."""
+    if path.startswith(blend.PREFIX):
+        return workdir / "blend" / "data"
+    return workdir / "planted" / "data" if path == planted.NAME else None
 
 
 def _finished(workdir: epath.PathLike, model: str) -> ModelFolder | None:

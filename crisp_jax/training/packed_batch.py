@@ -7,7 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from crisp_jax.data.packing import Packer, blank_groups, computed_tokens, pieces_of, real_tokens
+from crisp_jax.data.packing import (
+    Load,
+    Packer,
+    blank_groups,
+    computed_tokens,
+    pieces_of,
+    real_tokens,
+)
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.flops import pass_flops
@@ -108,6 +115,12 @@ class PackedBatch:
 
     def _placed(self, rows: Array | np.ndarray) -> Array:
         return self.packer.on_devices(rows) if isinstance(rows, np.ndarray) else rows
+
+
+def load_of(rollout: Rollout) -> Load:
+    """Returns the most that a rollout of this shape can hold."""
+    B, G, R = rollout.completions.sampled.shape
+    return Load.of(groups=B, prompt=rollout.max_prompt_length, responses=G, length=R)
 
 
 def _padding(real: int, computed: int) -> Metrics:

@@ -21,7 +21,7 @@ from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.statistics.metrics import Mean, Metrics
 from crisp_jax.training import balance
 from crisp_jax.training.groups import BatchShape, Group
-from crisp_jax.training.packed_batch import PackedBatch
+from crisp_jax.training.packed_batch import PackedBatch, load_of
 from crisp_jax.training.update import (
     GradientSum,
     add_gradients,
@@ -139,7 +139,7 @@ class Trainer:
                 size, rounded up to powers of two, and each new shape is compiled when it comes.
         """
         if isinstance(data, Rollout):
-            return PackedBatch.of_rollout(data, self._packer(_load_of(data)))
+            return PackedBatch.of_rollout(data, self._packer(load_of(data)))
         shape = shape or BatchShape.of(data, len(data)).rounded_up()
         return PackedBatch.of_groups(data, shape, self._packer(shape.load))
 
@@ -150,7 +150,7 @@ class Trainer:
 
     def pack_shapes(self, like: Rollout | BatchShape) -> PackedBatch:
         """Returns an abstract batch for `programs`, with each row length that `pack` may use."""
-        load = _load_of(like) if isinstance(like, Rollout) else like.load
+        load = load_of(like) if isinstance(like, Rollout) else like.load
         return PackedBatch.of_shapes(like, self._packer(load))
 
     def programs(
@@ -236,8 +236,3 @@ class Trainer:
             fits = row_tokens(self.model.decoder, resident, self.runtime, backward=True)
             self._packers[key] = Packer.for_load(load, fits, self.runtime)
         return self._packers[key]
-
-
-def _load_of(rollout: Rollout) -> Load:
-    B, G, R = rollout.completions.sampled.shape
-    return Load.of(groups=B, prompt=rollout.max_prompt_length, responses=G, length=R)

@@ -22,8 +22,10 @@ _TRAINERS = "rm", "ngs", "sft", "dpo", "grpo"
 _ADDED: dict[str, Any] = {
     "grpo.accept_edits": False,
     "grpo.int8": [],
+    "grpo.distill_weight": 0.0,
+    "grpo.teacher": "",
+    "grpo.teacher_prompt": "",
     **{f"{trainer}.optimizer": "adamw" for trainer in _TRAINERS},
-    **{f"{trainer}.lora_experts": False for trainer in _TRAINERS},
     **{f"{trainer}.balance_weight": 0.0 for trainer in _TRAINERS},
     # A stored run is now evaluated by the papers' protocols, so these have today's defaults.
     "eval.culshield.position_check": False,
@@ -67,6 +69,8 @@ def migrated(settings: Mapping[str, Any], version: int) -> dict[str, Any]:
     for key in _DROPPED:
         block, name = _block_of(settings, key)
         block.pop(name, None)
+    for block in filter(None, map(settings.get, _TRAINERS)):
+        block.setdefault("lora_experts", not block["lora_rank"])  # Without LoRA it has no effect.
     if "grpo" in settings:
         _move_weights_into_rewards(settings["grpo"])
     return settings
@@ -84,7 +88,8 @@ def bucket_count(settings: Mapping[str, Any]) -> int:
 
 def released_defaults() -> dict[str, Any]:
     """Returns release 0.1's defaults for training, in today's keys."""
-    return migrated(_released(), 1)
+    defaults = migrated(_released(), 1)
+    return defaults | {name: defaults[name] | {"lora_experts": False} for name in _TRAINERS}
 
 
 def released_config(name: str) -> dict[str, Any] | None:

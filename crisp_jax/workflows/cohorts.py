@@ -18,7 +18,7 @@ T = TypeVar("T")
 _MOST_TRIALS, _MOST_RANKS = 32, 1024
 _SHARED_BLOCKS = "init_from", "data", "planted", "mesh", "runtime", "policy"
 _SHARED_KEYS = {"lora_rank", "lora_alpha", "lora_experts", "train_layers", "int8", "environment"}
-_SHARED_KEYS |= {"reward_model", "ngs_model"}
+_SHARED_KEYS |= {"reward_model", "ngs_model", "teacher"}
 
 
 def grpo_of(config: ConfigDict) -> GrpoConfig:

@@ -184,8 +184,8 @@ def _parsed(source: epath.Path, kind: type[T], reading: Reading) -> Iterator[tup
 @functools.cache
 def _warn_of_unread(source: str, names: str) -> None:
     _LOG.warning(
-        "%s also holds %s, which only a reward function can read. data.columns maps a column to "
-        "one of ours, as culture=NAME, or leaves it out, as NAME=.",
+        "%s also holds %s, which only a reward function or a teacher can read. data.columns maps a "
+        "column to one of ours, as culture=NAME, or leaves it out, as NAME=.",
         source,
         names,
     )

@@ -35,6 +35,11 @@ def finish(name, stage, config=None):
     return rows, json.loads(Path(name, stage, "run.json").read_text())["starts"][-1]["notices"]
 
 
+def test_a_stored_lora_run_has_no_adapters_in_its_experts():
+    found = migration.migrated({"rm": {"lora_rank": 8}, "sft": {"lora_rank": 0}}, 1)
+    assert (found["rm"]["lora_experts"], found["sft"]["lora_experts"]) == (False, True)
+
+
 def test_the_migration_gives_exactly_todays_keys():
     released = json.loads(Path(migration.__file__).with_name("released_defaults.json").read_text())
     today = crisp_jax.default_config().to_dict()

@@ -55,7 +55,7 @@ class Cohort:
         return max(own.group_size for own in self.members)
 
     def scorer(self, folder: ModelFolder, runtime: Runtime) -> Model:
-        """Returns a frozen classifier, which is loaded for the first run that asks."""
+        """Returns a frozen classifier or teacher, which is loaded for the first run that asks."""
         key = folder.files.fingerprint(), folder.fingerprint
         if key not in self._scorers:
             model = load_model(folder, trainable=False, runtime=runtime)

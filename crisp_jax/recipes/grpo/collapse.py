@@ -19,7 +19,7 @@ class CollapseWatch:
     def __call__(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Returns whether to stop after this step."""
         is_invalid = metrics["invalid_share"] >= self._grpo.stop_invalid_share
-        is_idle = is_invalid or metrics["no_signal_share"] == 1
+        is_idle = is_invalid or (metrics["no_signal_share"] == 1 and not self._grpo.distill_weight)
         self.step, self._steps = step, self._steps + 1
         self._idle, self._invalid = (self._idle + 1) * is_idle, (self._invalid + 1) * is_invalid
         if self._idle == _WARN_AFTER:

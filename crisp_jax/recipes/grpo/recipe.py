@@ -26,6 +26,7 @@ from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.hosts import on_leader
 from crisp_jax.recipes.calibrate import Calibrate
 from crisp_jax.recipes.grpo.cohort import Cohort
+from crisp_jax.recipes.grpo.distillation import TeacherTemplate, teacher_folder, teaching
 from crisp_jax.recipes.grpo.prompts import PolicyPrompts
 from crisp_jax.recipes.grpo.rewards import RewardMix, failed_calls
 from crisp_jax.recipes.grpo.schedule import Schedule
@@ -77,7 +78,7 @@ class TrainGrpo(Recipe):
             environment = self.make_environment(run.workdir / "environment", run.dataset)
             return Scenes(run.dataset.with_splits(list(environment.scenes())), environment)
         examples = run.dataset.prompts()
-        if self.grpo.terms_of("python") or self.extra_rewards:
+        if self._reads_columns or self.extra_rewards:
             examples = run.dataset.with_columns(examples)
         return Scenes(examples, None)
 
@@ -85,6 +86,10 @@ class TrainGrpo(Recipe):
         scenes = self.scenes(run)
         with_cultures(scenes.examples, self._reads_culture(scenes), "policy")
         self._terms(run).check(scenes.examples, coming)
+        if self.grpo.distill_weight:
+            list(map(TeacherTemplate(self.grpo.teacher_prompt), in_split(scenes.examples, "train")))
+            if folder := teacher_folder(self.grpo, self.policy, run.start_of(self.stage.leaves)):
+                folder.check()
         self._branch(run)
 
     def inputs(self, run: RunContext) -> dict[str, str]:
@@ -137,6 +142,13 @@ class TrainGrpo(Recipe):
             starting_policy = functools.partial(cohort.starting_policy, start, grpo, run)
             # An environment may write other scenes for another run that has the same sampler.
             is_longest_known = not (environment and cohort.members[1:])
+            taught, teacher_figures = None, {}
+            if grpo.distill_weight:
+                teacher = teacher_folder(grpo, policy, start)
+                model = cohort.scorer(teacher, run.runtime) if teacher else None
+                training = in_split(examples, "train")
+                taught, cut = teaching(grpo, policy, start, prompts.format, training, model)
+                teacher_figures = {"teacher_cut_count": cut}
             step = GrpoStep(
                 grpo,
                 policy,
@@ -149,8 +161,10 @@ class TrainGrpo(Recipe):
                 environment=environment,
                 branch=branch,
                 cohort=cohort,
+                teaching=taught,
             )
             figures = {"cut_count": prompts.cut_count, **_prepare_scorers(step, examples, run)}
+            figures |= teacher_figures
             notes = policy_notes(prompts.format, policy)
             task = GrpoTask(
                 step,
@@ -174,6 +188,12 @@ class TrainGrpo(Recipe):
         terms = self._terms(run)
         folders = terms.scorer_folders(self.scenes(run).examples, self.stage.leaves)
         terms.calibrations(folders, self._calibrate)
+
+    @property
+    def _reads_columns(self) -> bool:
+        grpo = self.grpo
+        shows_columns = grpo.distill_weight and TeacherTemplate(grpo.teacher_prompt).columns
+        return bool(grpo.terms_of("python") or shows_columns)
 
     @property
     def _calibrate(self) -> Calibrate:
@@ -230,7 +250,9 @@ class TrainGrpo(Recipe):
         found[CODE] = source_fingerprint(*terms.functions.functions, *environments)
         if scenes.environment:
             found["environment"] = scenes.environment.fingerprint()
-        if self.grpo.terms_of("python"):
+        if teacher := teacher_folder(self.grpo, self.policy, start):
+            found |= {"teacher": teacher.files.fingerprint(), "teacher_folder": teacher.fingerprint}
+        if self._reads_columns:
             rows = (json.dumps(e.columns, sort_keys=True, default=str) for e in scenes.examples)
             found["columns"] = content_id(*rows)
         return found

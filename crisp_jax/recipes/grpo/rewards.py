@@ -157,7 +157,7 @@ def _mix(
     }
     terms = {name: jnp.asarray(x) for name, x in {**from_scorers, **from_text.terms}.items()}
     terms |= {name: values for name, values in built_in.items() if name in weights}
-    total = mix(terms, weights)
+    total = mix(terms, weights) if terms else jnp.zeros(valid.shape)  # It may only distil.
 
     counted = ~(valid & from_text.is_unknown)
     valid &= counted & ~from_text.is_refused & jnp.isfinite(total)

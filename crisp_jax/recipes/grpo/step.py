@@ -14,6 +14,7 @@ from crisp_jax.models.model import Model
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.recipes.grpo.carry_over import CarriedGroups, GroupsInFlight
 from crisp_jax.recipes.grpo.cohort import Cohort
+from crisp_jax.recipes.grpo.distillation import Teaching
 from crisp_jax.recipes.grpo.dynamic_sampling import groups_with_signal, refill_positions, refilled
 from crisp_jax.recipes.grpo.rewards import RewardMix, ScoredRollout
 from crisp_jax.recipes.grpo.schedule import Schedule
@@ -42,6 +43,7 @@ class GrpoStep:
         environment: if given, each response is an episode in it.
         branch: the point of another run that this one goes on from.
         cohort: the runs that share this one's sampler. By default it is alone.
+        teaching: the teacher, for a `grpo.distill_weight`.
     """
 
     def __init__(
@@ -58,13 +60,14 @@ class GrpoStep:
         environment: OpenEnvironment | None = None,
         branch: Branch | None = None,
         cohort: Cohort | None = None,
+        teaching: Teaching | None = None,
     ) -> None:
         self.grpo, self.reward, self.seed = grpo, reward, seed
         self.schedule = Schedule(grpo, branch)
         self.cohort = cohort = cohort or Cohort([grpo])
         self._prompt_at, self._environment = prompt_at, environment
         self.trainer = make_trainer(model, grpo)
-        self.update = PolicyUpdate(grpo, self.trainer)
+        self.update = PolicyUpdate(grpo, self.trainer, teaching)
         self.params = SamplingParams(
             n=grpo.group_size,
             max_tokens=policy.max_response_length,
@@ -86,6 +89,8 @@ class GrpoStep:
         self.trainer.reserved_bytes = self.resident_bytes - self.trainer.resident_bytes
         for scorer in scorers:
             scorer.reserved_bytes = self.resident_bytes - scorer.resident_bytes
+        if teacher := self.update.teacher:
+            teacher.reserved_bytes = self.resident_bytes - bytes_per_chip(teacher.model.decoder)
         self.sampler = cohort.sampler(
             model,
             format=output_format if isinstance(output_format, Format) else None,

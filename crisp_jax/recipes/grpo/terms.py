@@ -131,7 +131,7 @@ class RewardTerms:
         """Refuses a run with no reward, and a λ above 0 that has nothing to weigh."""
         weight = max((t.first or t.last for t in self._grpo.terms_of("ngs")), default=0)
         has_other_term = any(term.kind != "ngs" for term in self._grpo.terms)
-        if not (weight or self._extra_rewards or has_other_term):
+        if not (weight or self._extra_rewards or has_other_term or self._grpo.distill_weight):
             raise InputError("GRPO has no reward. Add a term to --config.grpo.rewards.")
         for lack, holds in {
             "there is no NGS. Run `crisp train-ngs`, give grpo.ngs_model": has_ngs,

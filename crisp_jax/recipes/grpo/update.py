@@ -8,13 +8,17 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from crisp_jax.config.training import GrpoConfig
+from crisp_jax.data.packing import blank_groups
+from crisp_jax.models.flops import pass_flops
 from crisp_jax.models.model import Model
 from crisp_jax.objectives.grpo import GrpoOptions, grpo_loss
 from crisp_jax.objectives.trimming import trim_rollout
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.recipes.grpo.distillation import Teaching
 from crisp_jax.sampling.rollout import Rollout
 from crisp_jax.statistics.metrics import Metrics
+from crisp_jax.training.teacher import Teacher
 from crisp_jax.training.trainer import Trainer
 
 _IMPORTANCE_CAP = 2.0  # The default where the sampler's weights differ from the trainer's.
@@ -24,18 +28,26 @@ class PolicyUpdate:
     """Makes `grpo.updates_per_rollout` passes over a rollout, in minibatches of its groups.
 
     Attributes:
-        reference: the starting policy, if there is a KL term.
+        reference: the starting policy, if there is a KL term or it is the teacher.
+        teacher: with `teaching`, what rates the rollout's tokens.
         minibatches: the updates in one pass. Each takes every n-th group.
-        resident_bytes: what the trainer and the reference keep on each chip.
+        resident_bytes: what the trainer, the reference and the teacher keep on each chip.
     """
 
-    def __init__(self, grpo: GrpoConfig, trainer: Trainer) -> None:
-        self.trainer, self._grpo = trainer, grpo
+    def __init__(
+        self, grpo: GrpoConfig, trainer: Trainer, teaching: Teaching | None = None
+    ) -> None:
+        self.trainer, self._grpo, self._teaching = trainer, grpo, teaching
         in_int8 = "reference" in grpo.int8
-        self.reference = trainer.model.as_reference(int8=in_int8) if grpo.kl_weight else None
+        needs_start = grpo.kl_weight or (teaching and teaching.model is None)
+        self.reference = trainer.model.as_reference(int8=in_int8) if needs_start else None
         self.minibatches = max(grpo.batch_size // (grpo.minibatch_size or grpo.batch_size), 1)
         copied = self.reference.params if self.reference else {}
         self.resident_bytes = trainer.resident_bytes + bytes_per_chip(copied)
+        self.teacher: Teacher | None = None
+        if teaching and (model := teaching.model or self.reference):
+            self.teacher = Teacher(model, max_prompt_length=teaching.longest_prompt)
+            self.resident_bytes += bytes_per_chip(model.decoder) if teaching.model else 0
         default_cap = _IMPORTANCE_CAP if grpo.max_staleness or "sampler" in grpo.int8 else 0.0
         options = GrpoOptions(
             objective=grpo.objective,
@@ -45,6 +57,7 @@ class PolicyUpdate:
             importance_cap=grpo.importance_cap or default_cap,
         )
         weights = {"kl_weight": grpo.kl_weight, "entropy_weight": grpo.entropy_weight}
+        weights["distill_weight"] = grpo.distill_weight
         nonzero = {name: weight for name, weight in weights.items() if weight}
         self._has_only_advantages = not nonzero
         self._loss_arguments: dict[str, Any] = {"options": options}
@@ -53,7 +66,7 @@ class PolicyUpdate:
     def __call__(self, rollout: Rollout, advantages: Array, counted: Array) -> Metrics:
         """Updates the policy. Responses that are not `counted` have no loss."""
         has_loss = counted & rollout.completions.ended if self._grpo.mask_cut_off else counted
-        prepared = []
+        prepared, metrics = [], Metrics()
         for own, own_advantages, own_has_loss in self._minibatches(rollout, advantages, has_loss):
             trimmed, copies = trim_rollout(
                 own,
@@ -63,24 +76,34 @@ class PolicyUpdate:
                 skip_zero_advantages=self._has_only_advantages,
             )
             batch = self.trainer.pack(trimmed).with_log_probs(**self.fixed_models())
-            prepared.append((batch, own_advantages, copies))
+            metrics += Metrics(flops=batch.log_prob_flops)
+            arguments = {"copies": copies, **self._loss_arguments}
+            if self.teacher and self._teaching:
+                prompts = list(map(self._teaching.show, trimmed.prompts))
+                arguments["teacher"] = self.teacher.log_probs(trimmed, prompts)
+                groups = blank_groups(
+                    [list(p.ids) for p in prompts], trimmed.lengths[: len(prompts)]
+                )
+                metrics += Metrics(flops=pass_flops(self.teacher.model.decoder, groups))
+            prepared.append((batch, own_advantages, arguments))
 
-        metrics = Metrics(flops=sum(batch.log_prob_flops for batch, _, _ in prepared))
-        for batch, own_advantages, copies in prepared * self._grpo.updates_per_rollout:
-            metrics += self.trainer.step(
-                grpo_loss, batch, own_advantages, copies=copies, **self._loss_arguments
-            )
+        for batch, own_advantages, arguments in prepared * self._grpo.updates_per_rollout:
+            metrics += self.trainer.step(grpo_loss, batch, own_advantages, **arguments)
         return metrics
 
     def programs(self, minibatch: Rollout) -> Iterator[Program]:
         """Yields the programs of an update on a rollout with that many groups."""
         shapes = self.trainer.pack_shapes(minibatch).with_log_probs(**self.fixed_models())
         each = self.trainer.runtime.abstract("float32", minibatch.lengths.shape)
-        return self.trainer.programs(grpo_loss, shapes, each, copies=each, **self._loss_arguments)
+        arguments = {"copies": each, **self._loss_arguments}
+        if self.teacher:
+            yield from self.teacher.programs(minibatch)
+            arguments["teacher"] = each.update(shape=minibatch.completions.sampled.shape)
+        yield from self.trainer.programs(grpo_loss, shapes, each, **arguments)
 
     def fixed_models(self) -> dict[str, Model]:
         """Returns the models whose log-probabilities are computed before the first update."""
-        models = {} if self.reference is None else {"reference": self.reference}
+        models = {"reference": self.reference} if self.reference and self._grpo.kl_weight else {}
         if self.minibatches * self._grpo.updates_per_rollout > 1:
             models["old"] = self.trainer.model
         return models

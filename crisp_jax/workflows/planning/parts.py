@@ -29,6 +29,7 @@ from crisp_jax.parallel.chips import Topology
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.recipes.grpo.cohort import Cohort
+from crisp_jax.recipes.grpo.distillation import Teaching, longest_teacher_prompt
 from crisp_jax.recipes.grpo.recipe import TrainGrpo
 from crisp_jax.recipes.grpo.rewards import RewardMix
 from crisp_jax.recipes.grpo.schedule import Schedule
@@ -121,6 +122,7 @@ def hub_models(settings: Settings, runtime: Runtime) -> dict[str, Decoder]:
     for recipe in map(settings.recipe, settings.stages):
         if isinstance(recipe, TrainGrpo):
             names += [_scorer_name(recipe.grpo, term) or "" for term in recipe.grpo.terms]
+            names += [recipe.grpo.teacher] if recipe.grpo.distill_weight else []
     wanted = (name for name in names if name and name != planted.NAME and not locate(name))
     return {name: abstract_model(name, 0, runtime).decoder for name in wanted}
 
@@ -177,7 +179,7 @@ def _supervised(
         scratch_bytes=pass_bytes(
             model.decoder, shapes.packer.lengths[0], model.runtime, backward=True
         ),
-        cost=cost(backward=True),
+        cost=cost(backward=True).plus(cost().times(bool(config.balance_weight))),
         programs=trainer.programs(loss, shapes, **arguments),
         sizes={"row_tokens": shapes.packer.lengths[0]},
         held_out_seconds=cost().total,
@@ -274,12 +276,20 @@ def _grpo(
         estimates.packed(fixed.decoder, minibatch, packer, target)
         for fixed in step.update.fixed_models().values()
     ]
+    scratch = [pass_bytes(decoder, packer.lengths[0], runtime, backward=True)]
+    if teacher := step.update.teacher:
+        own, shown = teacher.model.decoder, _groups(teacher.max_prompt_length, lengths)
+        own_packer = teacher.packer(step.shapes(len(minibatch)))
+        passes.append(estimates.packed(own, shown[:: step.update.minibatches], own_packer, target))
+        scratch.append(pass_bytes(own, own_packer.lengths[0], runtime))
     trained = estimates.packed(decoder, minibatch, packer, target, backward=True)
+    if grpo.balance_weight:  # It first counts the experts' tokens.
+        trained = trained.plus(estimates.packed(decoder, minibatch, packer, target))
     passes.append(trained.times(grpo.updates_per_rollout))
     yield part(
         "update",
         held=gradient_bytes(decoder),
-        scratch=pass_bytes(decoder, packer.lengths[0], runtime, backward=True),
+        scratch=max(scratch),
         cost=functools.reduce(Cost.plus, passes).times(step.update.minibatches),
         sizes={"row_tokens": packer.lengths[0]},
         **_saved_bytes(step.trainer),
@@ -323,6 +333,11 @@ def _sampling_cost(
 def _grpo_step(
     grpo: GrpoConfig, policy: PolicyConfig, model: Model, reward: RewardMix, cohort: Cohort
 ) -> GrpoStep:
+    teaching = None
+    if grpo.distill_weight:
+        teacher = abstract_model(grpo.teacher, 0, model.runtime) if grpo.teacher else None
+        teacher = teacher.in_int8() if teacher and "scorers" in grpo.int8 else teacher
+        teaching = Teaching(teacher, lambda own: own, longest_teacher_prompt(grpo, policy))
     return GrpoStep(
         grpo,
         policy,
@@ -332,4 +347,5 @@ def _grpo_step(
         longest_prompt=policy.max_prompt_length,
         output_format=token_rules(model.decoder.arch.vocab_size, is_json=policy.format == "json"),
         cohort=cohort,
+        teaching=teaching,
     )

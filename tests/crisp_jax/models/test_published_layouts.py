@@ -32,7 +32,9 @@ OUTER = {
 
 def multimodal(models, family, folder):
     """Writes the text model into a multimodal one, and returns the text model's own folder."""
-    text = tiny.torch_model(path := tiny.of_family(models, family, tie_word_embeddings=True))
+    text = tiny.torch_model(
+        path := tiny.of_family(models, family, tie_word_embeddings=True, pad_token_id=0)
+    )
     outer = OUTER[family] | {"text_config": text.config.to_dict(), "tie_word_embeddings": True}
     config = transformers.AutoConfig.for_model(family.removesuffix("_text"), **outer)
     whole = transformers.AutoModelForImageTextToText.from_config(config)
@@ -140,7 +142,9 @@ def test_pefts_own_adapter_of_experts_is_read_merged_and_apart(models, runtime, 
     for source, target in (("peft", "first"), ("first", "second")):
         model = load_model(tmp_path / source, runtime=narrow, lora_rank=1)
         model.save(tmp_path / target)
-    assert ModelFolder(tmp_path / "second").files.changes.ranks[1] == 2 + 1 + 1
+    assert (
+        ModelFolder(tmp_path / "second").files.changes.ranks[1] == 2 + 1
+    )  # Unused ranks go, but for one.
     # In f32 arithmetic, only the base's rounding to bf16 is left.
     apart = Model(model.decoder, runtime)(IDS)
     without = torch_logits(tiny.torch_model(tiny.of_family(models, family)))
