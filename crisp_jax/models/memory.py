@@ -46,7 +46,7 @@ def pass_bytes(model: Decoder, tokens: int, runtime: Runtime, *, backward: bool 
     in_layers = tokens * layer * (1.75 if backward else 0.6)
     in_layers += _gathered_bytes(model, runtime, backward)
     # Each layer's own embedding, and going backward what it was made from.
-    beside = tokens * arch.layers * arch.per_layer_width * itemsize * (4 if backward else 2)
+    beside = tokens * arch.layers * arch.per_layer_width * itemsize * (6 if backward else 2)
     in_logits = _logit_bytes(model, runtime.logit_chunk, runtime) * (1 + backward)
     table = model.embed_tokens.weight
     is_copied = runtime.mesh.shape["fsdp"] > 1 or table.get_value().dtype != runtime.dtype
@@ -67,13 +67,15 @@ def pass_bytes(model: Decoder, tokens: int, runtime: Runtime, *, backward: bool 
         in_layers += tokens * copies * arch.heads * head_size / tensor * itemsize
     # XLA may convert or copy all layers' weights ahead of their loop. On one GPU it does not.
     ahead = 0 if runtime.platform == "gpu" and runtime.mesh.size == 1 else gradient_bytes(model) / 4
-    return tokens * saved + max(in_layers, in_logits) + ahead + beside
+    # Where layers differ in shape, the compiler's figure is near the sum of the two.
+    combine = sum if len({layer_weights(arch, kind) for kind in trained}) > 1 else max
+    return tokens * saved + combine((in_layers, in_logits)) + ahead + beside
 
 
 def decoding_bytes(model: Decoder, chunk: int, slots: int, decoding: Runtime) -> float:
     """Returns the temporary bytes of a prefill of `chunk` tokens, or of a token in each slot."""
     return max(
-        chunk * _widest_token_bytes(model, decoding), 3 * _logit_bytes(model, slots, decoding)
+        chunk * _widest_token_bytes(model, decoding), 6 * _logit_bytes(model, slots, decoding)
     )
 
 

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 from crisp_jax.config.training import ScorerConfig, TrainerConfig
 from crisp_jax.models.decoder import Tuning
+from crisp_jax.models.families import cut_config
 from crisp_jax.models.io.first_release import read_otherwise
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.models.model import Model, load_model
 from crisp_jax.training.context import RunContext
+from data_gen.common.errors import InputError
 
 
 def tuning_of(config: TrainerConfig) -> Tuning:
@@ -19,6 +21,15 @@ def tuning_of(config: TrainerConfig) -> Tuning:
         lora_experts=config.lora_experts,
         layers=config.layers if isinstance(config, ScorerConfig) else 0,
     )
+
+
+def check_start(config: TrainerConfig, run: RunContext, model: str) -> None:
+    """Refuses a cut or a balancing loss that the start of this `model` can't take."""
+    if layers := tuning_of(config).layers:
+        start = run.start_of(model)
+        cut_config(start.config, layers, start.name)
+    if config.balance_weight and (start := run.start_of(model)).arch.experts is None:
+        raise InputError(f"{start.name} has no experts to balance. Leave balance_weight at 0.")
 
 
 def load_for_training(

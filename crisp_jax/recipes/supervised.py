@@ -23,7 +23,7 @@ from crisp_jax.objectives.microbatch import Loss
 from crisp_jax.parallel.programs import Program
 from crisp_jax.recipes.items import Item
 from crisp_jax.recipes.recipe import Recipe
-from crisp_jax.recipes.start import changed_reading, describe, load_for_training
+from crisp_jax.recipes.start import changed_reading, check_start, describe, load_for_training
 from crisp_jax.statistics.metrics import Metrics
 from crisp_jax.training.context import RunContext
 from crisp_jax.training.groups import BatchShape
@@ -91,6 +91,7 @@ class Supervised(Recipe):
 
     def check(self, run: RunContext, coming: Collection[str]) -> None:
         self.examples(run.dataset)
+        check_start(self.config, run, self.stage.leaves)
 
     def inputs(self, run: RunContext) -> dict[str, str]:
         start = run.start_of(self.stage.leaves)

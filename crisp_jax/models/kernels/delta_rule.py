@@ -55,10 +55,10 @@ def one_step(
 ) -> tuple[Float[Array, "*T H R K V"], Float[Array, "*T H R V"]]:
     """Returns the new state and the output. Both products read the old state, in one pass."""
     q, k = (x.astype(jnp.float32)[..., None, :, None] for x in (token.q, token.k))
-    state *= jnp.exp(token.g)[..., None, None]
-    correction = token.beta[..., None] * (token.v - (k * state).sum(-2))
-    output = (q * state).sum(-2) + (q * k).sum(-2) * correction
-    return state + k * correction[..., None, :], output
+    decay = jnp.exp(token.g)[..., None]
+    correction = token.beta[..., None] * (token.v - decay * (k * state).sum(-2))
+    output = decay * (q * state).sum(-2) + (q * k).sum(-2) * correction
+    return decay[..., None] * state + k * correction[..., None, :], output
 
 
 class Paths(NamedTuple):

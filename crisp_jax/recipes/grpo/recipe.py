@@ -35,7 +35,7 @@ from crisp_jax.recipes.grpo.task import GrpoTask
 from crisp_jax.recipes.grpo.terms import MakeJudges, RewardTerms, unseen_culture_notices
 from crisp_jax.recipes.policy_text import policy_notes
 from crisp_jax.recipes.recipe import Recipe
-from crisp_jax.recipes.start import changed_reading, describe
+from crisp_jax.recipes.start import changed_reading, check_start, describe
 from crisp_jax.rewards.functions import RewardFunction
 from crisp_jax.rewards.source import source_fingerprint
 from crisp_jax.sampling.environment import Environment
@@ -86,6 +86,7 @@ class TrainGrpo(Recipe):
         scenes = self.scenes(run)
         with_cultures(scenes.examples, self._reads_culture(scenes), "policy")
         self._terms(run).check(scenes.examples, coming)
+        check_start(self.grpo, run, self.stage.leaves)
         if self.grpo.distill_weight:
             list(map(TeacherTemplate(self.grpo.teacher_prompt), in_split(scenes.examples, "train")))
             if folder := teacher_folder(self.grpo, self.policy, run.start_of(self.stage.leaves)):

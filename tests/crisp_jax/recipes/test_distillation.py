@@ -81,7 +81,12 @@ def test_the_value_and_gradient_beside_rewards_are_torchs(models, mesh):
 @pytest.mark.slow
 def test_with_no_scorer_a_policy_moves_towards_another_model(models, tmp_path):
     flags = f"policy.model={models(**POLICY)}", f"grpo.teacher={models(seed=1)}", "grpo.steps=30"
-    flags += "grpo.group_size=16", "grpo.learning_rate=0.003", "policy.format=plain", "policy.rationale_budget=0"
+    flags += (
+        "grpo.group_size=16",
+        "grpo.learning_rate=0.003",
+        "policy.format=plain",
+        "policy.rationale_budget=0",
+    )
     crisp_jax.run_pipeline(small_config(models, *ALONE, *flags), tmp_path)
     rows = [row for row in crisp_jax.read_metrics(tmp_path / "policy") if row["kind"] == "train"]
     kls = [row["teacher_kl"] for row in rows]

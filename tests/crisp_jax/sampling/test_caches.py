@@ -114,6 +114,21 @@ def test_each_request_has_its_own_adapters_in_the_experts_too(models, family):
         np.testing.assert_allclose(rollout.completions.log_probs[0, 0], expected, atol=2e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [False, True])
+def test_in_bf16_the_sampler_and_the_pack_stay_near_f32(folder, runtime, int8):
+    narrow = load_model(folder, runtime=tiny.runtime(dtype="bfloat16"), trainable=False)
+    rules, prompt = Format(narrow.folder.chat, "plain").token_rules(tiny.VOCAB, ()), PROMPTS[3]
+    drawn = Sampler(narrow, rules=rules, int8=int8).sample([prompt], max_tokens=100).completions
+    ids, packed = np.array(drawn.responses.ids)[0, 0].tolist(), narrow.in_int8() if int8 else narrow
+    exact, rounded = (
+        np.array(jax.nn.log_softmax(own(np.array([prompt.ids + ids]))))[0, range(-101, -1), ids]
+        for own in (load_model(folder, runtime=runtime), packed)
+    )
+    for found in (rounded, np.array(drawn.log_probs)[0, 0]):
+        assert np.median(abs(found - exact)) < 0.1 * exact.std()
+
+
 def test_a_sliding_layer_holds_only_its_window_so_more_slots_fit(runtime):
     shape, work = SHAPES["google/gemma-4-31B-it"], Workload(64, 8, 512, 16384)
 
