@@ -49,7 +49,7 @@ class TrainerConfig(Block, frozen=True):
     warmup_share: Share = 0.05  # The share of the steps over which the learning rate rises.
     final_share: Share = 0.1  # The last step's learning rate, as a share of the peak.
     weight_decay: Amount = 0.0  # Decoupled weight decay, which applies to matrices only.
-    b1: BelowOne = 0.9  # Adam's decay rate for the mean gradient.
+    b1: BelowOne = 0.9  # The decay rate for the mean gradient, Adam's and Muon's.
     b2: BelowOne = 0.999  # Adam's decay rate for the mean squared gradient.
     max_grad_norm: Amount = 1.0  # Gradients are clipped to this global norm.
     # Keep the weights with the highest value of this validation metric, and not the last ones.

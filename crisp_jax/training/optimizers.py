@@ -53,6 +53,7 @@ def _optimizer(
         return optax.adamw(1.0, b1, b2, weight_decay=weight_decay, mask=_matrices)
     muon = optax.contrib.muon(
         1.0,
+        beta=b1,
         adam_b1=b1,
         adam_b2=b2,
         muon_weight_dimension_numbers=_layer_matrices,

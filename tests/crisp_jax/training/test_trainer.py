@@ -80,6 +80,15 @@ def test_muon_matches_torchs_on_each_layers_matrices(models, runtime):
             assert 1e-3 < abs(change).max() < 2e-3, name  # Adam's first step, with Nesterov's term.
 
 
+def test_b1_is_muons_momentum(models, runtime):
+    def moved(b1):
+        config = TrainerConfig(optimizer="muon", learning_rate=1e-5, b1=b1)
+        changes, _ = train_both(models, runtime, config, lambda _: [], (1.0, -0.01))
+        return np.linalg.norm(changes["model.layers.0.mlp.up_proj.weight"])
+
+    assert moved(0.0) < 0.1 * moved(0.9)  # Without momentum, the second step undoes the first.
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [
