@@ -147,7 +147,8 @@ def load_classifier(name: str, **options: Any) -> Any:
     kind: Any = type(
         family.__name__.replace("PreTrainedModel", "ForSequenceClassification"),
         (GenericForSequenceClassification, family),
-        {"__module__": family.__module__},
+        # The family's own config class may be the multimodal one, with its default sizes.
+        {"__module__": family.__module__, "config_class": type(config)},
     )
     return kind.from_pretrained(name, **options)
 
