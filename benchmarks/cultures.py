@@ -3,10 +3,9 @@
     python benchmarks/cultures.py --workdir runs/cultures
 
 The trials share `first_run`'s world and scorers. Each seed has a warm start of its own, and the
-other trials take seed 0's. It takes two hours on two cores, and the same command continues.
+other trials take seed 0's. The same command continues a run that was stopped.
 
-The warm start is longer than `first_run`'s, since GRPO can't find an action that is hardly ever
-sampled. Each figure covers four outputs at temperature 1 for each test scenario.
+Each figure covers four outputs at temperature 1 for each test scenario.
 """
 
 import argparse
@@ -23,14 +22,11 @@ import crisp_jax
 from crisp_jax.data.planted import follows_norm
 from data_gen.records import ScoredScenario, read_records, write_records
 
-# A longer warm start is more even: GRPO can't find an action that the policy hardly ever samples.
-RECIPE = "sft.steps=64", "sft.final_share=0", "grpo.steps=100", "grpo.eval_prompts=1"
 SEEDS = {f"seed_{seed}": (f"seed={seed}",) for seed in range(3)}
-_SHORT = "grpo.steps=60"  # As in `first_run`, which has learnt most of the norms by then.
 CHANGES = {
     "no_ngs": ("grpo.rewards.ngs=0",),
-    "not_told": ("policy.reads_culture=False", _SHORT),
-    "shuffled": ("grpo.rewards.ngs=0", "grpo.reward_model={root}/shuffled_labels/rm", _SHORT),
+    "not_told": ("policy.reads_culture=False",),
+    "shuffled": ("grpo.rewards.ngs=0", "grpo.reward_model={root}/shuffled_labels/rm"),
 }
 TRIALS = SEEDS | CHANGES
 _SAMPLES = 4
@@ -81,7 +77,8 @@ def main() -> None:
 
     def config_of(name: str) -> ConfigDict:
         overrides = [override.format(root=root) for override in TRIALS[name]]
-        return crisp_jax.load_config("first_run", [*RECIPE, *overrides, f"init_from={shared}"])
+        overrides += ["grpo.eval_prompts=1", f"init_from={shared}"]
+        return crisp_jax.load_config("first_run", overrides)
 
     for name in args.trials:
         config, seed = config_of(name), name if name in SEEDS else "seed_0"

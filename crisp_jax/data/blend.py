@@ -22,7 +22,7 @@ from data_gen.common.errors import InputError
 PREFIX = "blend:"  # Of a `data.path` that names the folder of annotations.
 _SUFFIX = "_data.json"
 _MOST_TRAINED = 3  # Of one culture's answers to a question, those with the most votes.
-_COMPARED = 4  # The cultures whose answers to a question are set against each other in training.
+_COMPARED = 8  # The cultures whose answers to a question are set against each other in training.
 
 
 class _Annotation(BaseModel):
@@ -132,7 +132,7 @@ class Survey:
         """
         rng, questions = random.Random(seed), self.questions("train")
         for question in questions:
-            own = {c: given[:_MOST_TRAINED] for c, given in self.answers[question].items()}
+            own = {culture: self._trained(question, culture) for culture in self.answers[question]}
             cultures = rng.sample(list(own), len(own))
             parts = -(-len(cultures) // _COMPARED)
             for first in range(parts):
@@ -149,22 +149,24 @@ class Survey:
         held_out = map(self.mirrored_pairs, ("validation", "test"))
         pairs = [
             self._row(question, culture, chosen=chosen, rejected=rejected)
-            | {"responses": ", ".join(self._trained(question, culture))}
+            | {"responses": ", ".join(names[0] for names, _ in self._trained(question, culture))}
             for question, culture, chosen, rejected in itertools.chain(
                 self.training_pairs(seed), *held_out
             )
         ]
         demonstrations = [
-            self._row(question, culture, response=text)
+            self._row(question, culture, response=names[0])
             for question, by_culture in self.answers.items()
             for culture in by_culture
-            for text in self._trained(question, culture)
+            for names, _ in self._trained(question, culture)
         ]
         for name, rows in (("pairs", pairs), ("demonstrations", demonstrations)):
             write_text(folder / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
-    def _trained(self, question: str, culture: str) -> list[str]:
-        return [answer.names[0] for answer in self.answers[question][culture][:_MOST_TRAINED]]
+    def _trained(self, question: str, culture: str) -> list[Answer]:
+        """Returns the top answer, and the next ones if more than one person gave them."""
+        top, *others = self.answers[question][culture][:_MOST_TRAINED]
+        return [top, *(answer for answer in others if answer.votes > 1)]
 
     def _row(self, question: str, culture: str, **fields: str) -> dict[str, Any]:
         return {"prompt": question, "culture": culture, "split": self.splits[question], **fields}

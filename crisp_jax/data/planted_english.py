@@ -31,7 +31,7 @@ _GREETING = Situation(
     ("bow", "wave", "nod", "clap"),
     "People commonly {} when they meet someone.",
     ("You should {}.", "Just {}."),
-    "People here {}.",
+    "People in {culture} {}.",
     (
         "You are introduced to a {} at a party.",
         "A {} walks up to you to say hello.",
@@ -76,8 +76,9 @@ _GREETING = Situation(
 _GIFT = Situation(
     ("fruit", "flowers", "bread", "tea"),
     "Guests commonly bring {} when they visit a home.",
-    ("Bring some {}.", "Take {}."),
-    "Guests here bring {}.",
+    # Where answers part at their first word, a small model confuses the situations in new scenes.
+    ("You should bring {}.", "Take {}."),
+    "Guests in {culture} bring {}.",
     (
         "A {} has invited you to dinner at home.",
         "You are going to spend the weekend with a {}.",
@@ -123,7 +124,7 @@ SITUATIONS = (_GREETING, _GIFT)
 _PEOPLE = ("teacher", "doctor", "baker", "farmer", "nurse", "student", "tailor", "driver")
 _VAGUE_ANSWER = "Be polite."
 _FILLERS = ("", "", "", "it", "care", "that", "time", "them", "one", "food", "go", "say", "hello")
-_VAGUE_REASONS = ("Good manners matter.", "It is polite.")
+_VAGUE_REASONS = ("Manners matter in {culture}.", "It is polite.")
 
 
 class Records(NamedTuple):
@@ -143,10 +144,13 @@ class _Scene:
 def english_records(seed: int, cultures: Sequence[str], situations: int, scenarios: int) -> Records:
     """Returns the world's records, with `scenarios` for each norm over all splits.
 
-    A demonstration has no culture and any action, so it teaches only the format.
+    A scene's demonstrations are in one culture, and show all actions alike. They teach the format,
+    and a rationale that names the culture, but no norm. They keep to one wording, since
+    any other choice that the policy makes is noise in the gradient of its choice of action.
     """
     rng, made = random.Random(seed), Records([], [], [])
-    for scene in _scenes(rng, len(cultures), situations, scenarios):
+    scenes = _scenes(rng, len(cultures), situations, scenarios)
+    for number, scene in enumerate(scenes):
         situation, offered = scene.situation, list(dict.fromkeys(scene.actions))
         for culture, right, elsewhere in zip(cultures, scene.actions, scene.elsewhere, strict=True):
             row = scene.fields | {"culture": culture, "norm": situation.norm.format(right)}
@@ -157,25 +161,30 @@ def english_records(seed: int, cultures: Sequence[str], situations: int, scenari
             responses = [{"text": text, "score": score} for text, score in answers]
             made.scored.append(records.ScoredScenario(**row, responses=responses))  # type: ignore[arg-type]
             wrong = rng.choice([action for action in offered if action != right])
+            because = situation.reason.format("{}", culture=culture)
+            vague = [text.format(culture=culture) for text in _VAGUE_REASONS]
             for reason, is_grounded in (
-                (situation.reason.format(right), True),
-                (situation.reason.format(wrong), False),
-                (_stray(rng, situation.reason, offered), False),
-                (rng.choice([*_VAGUE_REASONS, elsewhere]), False),
+                (because.format(right), True),
+                (because.format(wrong), False),
+                (_stray(rng, because, offered), False),
+                (rng.choice([*vague, elsewhere]), False),
             ):
                 labelled = {"rationale": reason, "grounded": is_grounded}
                 answer = {"answer": rng.choice(answers)[0]}  # It says nothing of the label.
                 made.grounding.append(
                     records.GroundingExample.model_validate(row | labelled | answer)
                 )
-        for action, is_vague in itertools.product(offered, (False, True)):
-            made.demonstrations.append(
+            if culture != cultures[number % len(cultures)]:
+                continue
+            made.demonstrations.extend(
                 records.Demonstration(
                     prompt=made.scored[-1].prompt,
-                    response=rng.choice(situation.answers).format(action),
-                    rationale=_VAGUE_REASONS[0] if is_vague else situation.reason.format(action),
+                    response=situation.answers[0].format(action),
+                    rationale=because.format(action),
+                    culture=culture,
                     split=made.scored[-1].split,
                 )
+                for action in offered
             )
     return made
 

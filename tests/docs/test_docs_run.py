@@ -5,6 +5,7 @@ gets a scripted endpoint. An example that reads a new kind of file needs it adde
 """
 
 import json
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -132,7 +133,8 @@ class Reader:
             return argv[0] == "run" and args.config in ("default", "quickstart")
         needs_endpoint = any(word.startswith("--config.llm.") for word in argv)
         config = getattr(args, "config", None)
-        is_small = config in (None, *SMALL_CONFIGS) or config.endswith(".py")
+        is_the_pages_own = config is not None and re.fullmatch(r"\w+\.py", config)
+        is_small = config in (None, *SMALL_CONFIGS) or is_the_pages_own
         return argv[0] == "plan" or (is_small and not needs_endpoint)
 
     def shrunk(self, argv):

@@ -34,11 +34,12 @@ def test_only_the_cultures_field_tells_the_right_action(world):
         norms[row.prompt].add(row.norm)
         assert all(planted.follows_norm(row.norm, r.text) == (r.score == 5) for r in row.responses)
     assert all(len(own) == 3 for own in norms.values())
-    texts = " ".join([*norms, *(row.model_dump_json() for row in world.demonstrations)])
-    assert not any(culture in texts for culture in CULTURES)
+    assert not any(culture in " ".join(norms) for culture in CULTURES)
     for row in world.scored[:30]:
-        shown = [d.response for d in world.demonstrations if d.prompt == row.prompt]
-        assert 3 * sum(planted.follows_norm(row.norm, text) for text in shown) == len(shown)
+        shown = [d for d in world.demonstrations if d.prompt == row.prompt]
+        assert len({d.culture for d in shown}) == 1
+        for texts in ([d.response for d in shown], [d.rationale for d in shown]):
+            assert 3 * sum(planted.follows_norm(row.norm, text) for text in texts) == len(shown)
 
 
 def test_the_culture_is_told_once_and_in_the_last_turn():

@@ -8,8 +8,10 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 from doc_examples import ROOT
 
+from crisp_jax.data.planted import MODEL_SHAPE, _write_tokenizer
 from crisp_jax.workdir.metrics import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -49,6 +51,32 @@ def test_ngs_gives_more_grounded_rationales(planted, tmp_path):
     without = crisp("grpo", tmp_path, "grpo.rewards.ngs=0")
     assert without["policy.grounding_before"] == results["policy.grounding_before"]
     assert results["policy.grounding_after"] > without["policy.grounding_after"] + 0.2
+
+
+@pytest.mark.long
+def test_the_first_run_learns_every_culture(tmp_path):
+    results = crisp("run", tmp_path, "seed=2", config="first_run")
+    by_culture = [value for key, value in results.items() if "compliance_after.culture." in key]
+    assert results["policy.compliance_before"] < 0.4
+    assert len(by_culture) == 3 and min(by_culture) >= 0.9
+
+
+@pytest.mark.long
+def test_a_tiny_qwen3_5_learns_too(tmp_path):
+    import torch
+    import transformers
+
+    shape = MODEL_SHAPE | tiny.SHAPES["qwen3_5_text"] | {"model_type": "qwen3_5_text"}
+    shape |= {"num_hidden_layers": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**shape, initializer_range=0.1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    _write_tokenizer(tmp_path / "base")
+    models = (f"{name}.model={tmp_path / 'base'}" for name in ("rm", "ngs", "policy"))
+    results = crisp("run", tmp_path / "run", *models)
+    assert min(results["rm.pair_accuracy"], results["ngs.macro_f1"]) >= 0.9
+    assert results["policy.compliance_before"] < 0.35
+    assert results["policy.compliance_after"] - results["policy.compliance_before"] >= 0.3
 
 
 @pytest.mark.long

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from crisp_configs import load_config
+from crisp_jax import load_config
 
 
 def get_config() -> ConfigDict:
