@@ -196,7 +196,7 @@ def _hits(survey: blend.Survey, question: str, culture: str, texts: Sequence[str
     at_home, *abroad = (
         [survey.was_given(question, own, text) for text in texts] for own in (culture, *others)
     )
-    return np.array([at_home, np.mean(abroad or [[0] * len(texts)], 0)])
+    return np.array([at_home, np.mean(abroad or [[False] * len(texts)], 0)])
 
 
 def _scores(

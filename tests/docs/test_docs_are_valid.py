@@ -120,6 +120,7 @@ def test_the_parsers_accept_every_command(page, cloud, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("crisp_jax.workflows.registry._registered", {})
     docs.save_config_files(page)
+    (tmp_path / "examples").symlink_to(docs.ROOT / "examples")
     for example in docs.examples(page):
         if isinstance(example, list):
             check(example, cloud)
