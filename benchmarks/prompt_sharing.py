@@ -42,7 +42,9 @@ def main() -> None:
         return rng.integers(0, SIZES["vocab_size"], int(min(length, 1024))).tolist()
 
     shared = [
-        Group(ids(int(rng.integers(200, 400))), list(map(ids, rng.lognormal(np.log(128) - 0.5, 1, 8))))
+        Group(
+            ids(int(rng.integers(200, 400))), list(map(ids, rng.lognormal(np.log(128) - 0.5, 1, 8)))
+        )
         for _ in range(2)
     ]
     apart = [Group(group.prompt, [own]) for group in shared for own in group.responses]

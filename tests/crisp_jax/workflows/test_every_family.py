@@ -1,6 +1,7 @@
 """The newest families in every role: trained with LoRA, in a sweep, and then served."""
 
 import contextlib
+import json
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from small_runs import small_config
 
 import crisp_jax
 from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.sampling.prompts import stored_format
 from crisp_jax.serving.chat import ChatService
 from crisp_jax.workflows import runs
 
@@ -70,13 +72,25 @@ def test_a_family_is_policy_and_both_scorers_in_a_sweep_and_is_served(models, tm
     )
     assert rows[-1]["kl"] > 0 and rows[-1]["reward/grounded"] > 0
 
+    assert_serves_torchs_greedy_text(policy)
+
+
+def assert_serves_torchs_greedy_text(policy):
+    for name in ("config.json", "generation_config.json"):  # So that it doesn't end at once.
+        settings = json.loads((policy / name).read_text())
+        (policy / name).write_text(json.dumps(settings | {"eos_token_id": 94}))
     question = crisp_jax.with_culture([{"role": "user", "content": "What now?"}], "Varn")
-    folder = ModelFolder(policy)
-    prompt = folder.chat.tokenizer.apply_chat_template(question, add_generation_prompt=True)
-    logits = tiny.torch_model(policy)(torch.tensor([prompt["input_ids"]])).logits[0, -1]
-    options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
+    folder, theirs = ModelFolder(policy), tiny.torch_model(policy)
+    format = stored_format(folder)
+    ids = list(format.encode_prompt(question, 256).prompt)
+    for _ in range(3):  # Fewer than the rationale budget, at which a marker is forced.
+        ids.append(theirs(torch.tensor([ids])).logits[0, -1].argmax().item())
+    expected = b"".join(map(format.spelling, ids[-3:])).decode(errors="ignore").strip()
     chat = ChatService(folder, tiny.runtime(slots=2), context=256)
     with contextlib.closing(chat), served(chat) as at:
-        reply = client_of(at).chat.completions.create(model="m", messages=question, **options)
-    found = reply.choices[0].logprobs.content[0].logprob
-    assert found == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-3)
+        reply = client_of(at).chat.completions.create(
+            model="m", messages=question, max_tokens=3, temperature=0
+        )
+    message = reply.choices[0].message
+    text = (getattr(message, "reasoning_content", None) or "") + (message.content or "")
+    assert text.replace("\ufffd", "").strip() == expected != ""
