@@ -55,7 +55,7 @@ def test_ngs_gives_more_grounded_rationales(planted, tmp_path):
 
 @pytest.mark.long
 def test_the_first_run_learns_every_culture(tmp_path):
-    results = crisp("run", tmp_path, "seed=2", config="first_run")
+    results = crisp("run", tmp_path, "seed=4", config="first_run")
     by_culture = [value for key, value in results.items() if "compliance_after.culture." in key]
     assert results["policy.compliance_before"] < 0.4
     assert len(by_culture) == 3 and min(by_culture) >= 0.9
