@@ -1,5 +1,6 @@
 """The newest families in every role: trained with LoRA, in a sweep, and then served."""
 
+import codecs
 import contextlib
 import json
 import shutil
@@ -85,7 +86,8 @@ def assert_serves_torchs_greedy_text(policy):
     ids = list(format.encode_prompt(question, 256).prompt)
     for _ in range(3):  # Fewer than the rationale budget, at which a marker is forced.
         ids.append(theirs(torch.tensor([ids])).logits[0, -1].argmax().item())
-    expected = b"".join(map(format.spelling, ids[-3:])).decode(errors="ignore").strip()
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    expected = decode(b"".join(map(format.spelling, ids[-3:]))).strip()
     chat = ChatService(folder, tiny.runtime(slots=2), context=256)
     with contextlib.closing(chat), served(chat) as at:
         reply = client_of(at).chat.completions.create(
@@ -93,4 +95,4 @@ def assert_serves_torchs_greedy_text(policy):
         )
     message = reply.choices[0].message
     text = (getattr(message, "reasoning_content", None) or "") + (message.content or "")
-    assert text.replace("\ufffd", "").strip() == expected != ""
+    assert text == expected != ""
