@@ -41,7 +41,7 @@ class Rotary:
 
 class Attention(nnx.Module):
     def __init__(self, spec: WeightSpec, arch: Architecture, kind: AttentionKind) -> None:
-        width, K, has_keys = ("embed", arch.width), kind.head_size, kind.keys_from is None
+        width, K, has_keys = ("embed", arch.width), kind.head_size, kind.has_cache
         queries, keys = ("heads", arch.heads * K * (1 + arch.attention_gate)), kind.kv_heads * K
 
         def to_keys() -> Linear:

@@ -14,7 +14,8 @@ Block = tuple[range, ...]  # The layers of each of its stacks, which are all equ
 
 def blocks_of(arch: Architecture, layers: range) -> Iterator[Block]:
     """Yields the blocks of these layers in order, each as long as a repeating pattern makes it."""
-    shapes, first = [(_shape(kind), i in lenders(arch)) for i, kind in enumerate(arch.kinds)], 0
+    lending, first = lenders(arch), 0
+    shapes = [(_shape(kind), i in lending) for i, kind in enumerate(arch.kinds)]
     while rest := layers[first:]:
         period, turns = _pattern([shapes[i] for i in rest])
         yield tuple(rest[offset : period * turns : period] for offset in range(period))

@@ -192,9 +192,10 @@ def load_weights(
 
         box = _local_bounding_box(spec)
         block = np.empty([side.stop - side.start for side in box], spec.dtype)
+        order = _row_order(model, name)
 
         def read_layer(i: int) -> None:
-            if (order := _row_order(model, name)) is None:
+            if order is None:
                 block[i] = files.read(stored[i], spec.shape[1:], box[1:])
             else:
                 whole = files.read(stored[i], spec.shape[1:], (slice(None), *box[2:]))
