@@ -115,6 +115,7 @@ def test_a_saved_reward_model_scores_alike_in_transformers(models, runtime, tmp_
     ours = jax.jit(classify, static_argnums=2)(ModelFolder(tmp_path).load(runtime), pack, runtime)
     theirs = tiny.torch_model(tmp_path, 1)
     assert "num_local_experts" not in ModelFolder(tmp_path).config  # 4.57 would not read it.
+    assert bool(ModelFolder(tmp_path).config.get("num_experts")) == bool(source.arch.experts)
     assert [type(theirs).__name__] == ModelFolder(tmp_path).config["architectures"]
     assert ours[0, -1, 0] == pytest.approx(
         theirs(torch.tensor([_IDS[:25]])).logits.item(), abs=1e-4

@@ -67,6 +67,8 @@ def test_a_multimodal_model_is_read_as_its_text_model(models, tmp_path, family):
         save_file(tensors | {spare[family]: np.ones((2, 2), "f4")}, path)
     ours = ModelFolder(tmp_path)
     assert ours.arch == expected.arch
+    if family == "gemma3_text":
+        assert ours.files.fingerprint() == expected.files.fingerprint()
     for name, tensor in expected.files.tensors.items():
         np.testing.assert_array_equal(ours.files.tensors[name][:], tensor[:])
 
@@ -110,7 +112,7 @@ def test_an_exported_adapter_gives_peft_and_us_the_merged_models_outputs(
     auto = peft.AutoPeftModelForSequenceClassification if labels else peft.AutoPeftModelForCausalLM
     loaded = auto.from_pretrained(tmp_path / "out", **{"num_labels": 1} if labels else {})
     expected = torch_logits(tiny.torch_model(tmp_path / "run", labels))
-    np.testing.assert_allclose(torch_logits(loaded), expected, atol=2e-4)
+    np.testing.assert_allclose(torch_logits(loaded), expected, atol=1e-4, rtol=0)
     for own in (model, load_model(tmp_path / "out", runtime=runtime, trainable=False)):
         np.testing.assert_allclose(own(IDS)[:, -1] if labels else own(IDS), expected, atol=2e-4)
     config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
