@@ -15,16 +15,18 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.stages = ("rm", "sft", "calibrate", "grpo", "eval")
     config.data.update(path="blend:BLEnD/data/annotations", test_share=0.2)
-    config.data.update(by_scene=True, max_pairs=64)
-    config.checkpoint.update(every=500, keep=1)
-    config.rm.update(model=MODEL, chat_template="chatml", layers=8, train_layers=7, batch_size=8)
-    config.rm.update(learning_rate=1.5e-4, schedule="linear", final_share=0.0, centring=0.01)
-    config.rm.update(max_response_length=16, eval_every=250)
+    config.data.max_pairs = 64
+    config.checkpoint.update(every=100, keep=1)
+    config.rm.update(model=MODEL, culture_heads=True, chat_template="typical", train_layers=28)
+    config.rm.update(learning_rate=2e-4, schedule="linear", final_share=0.0, batch_size=2)
+    config.rm.update(max_prompt_length=64, max_response_length=20, eval_every=88)
+    config.calibration.temperature = 4.0
     config.policy.update(model=MODEL, chat_template="chatml", format="plain")
     config.policy.max_response_length = 10
     for trainer in (config.sft, config.dpo, config.grpo):
         trainer.update(train_layers=16, lora_rank=16, batch_size=16, eval_every=0, eval_prompts=16)
-    config.sft.update(steps=120, learning_rate=5e-4)
-    config.grpo.update(rewards=("rm",), responses=16 * 8 * 60, learning_rate=2e-4, kl_weight=0.1)
+    config.sft.update(steps=100, final_share=0.0, learning_rate=5e-4)
+    config.grpo.update(rewards=("rm",), responses=16 * 8 * 24, learning_rate=5e-4, kl_weight=0.1)
+    config.grpo.invalid_penalty = 0.0
     config.eval.names = ("everyday",)
     return config

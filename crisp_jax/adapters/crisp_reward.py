@@ -9,6 +9,7 @@ import json
 import math
 import re
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,8 +74,8 @@ class CrispReward:
         """Returns the raw scores, or an NGS's probabilities of "grounded". No answer gives None."""
         blank = [""] * len(prompts)
         rows = zip(prompts, completions, culture or blank, norm or blank, strict=True)
-        texts = [self._exchange(*row) for row in rows]
-        given, found = [text for text in texts if text], []
+        exchanges = [self._exchange(*row) for row in rows]
+        given, found = [text for text, _ in exchanges if text], []
         for start in range(0, len(given), self.batch_size):
             inputs = self.tokenizer(
                 given[start : start + self.batch_size],
@@ -86,18 +87,20 @@ class CrispReward:
             )
             with torch.inference_mode():
                 logits = self.model(**inputs.to(self.model.device)).logits.float()
-            found += (logits.softmax(-1) if self.is_ngs else logits)[:, -1].tolist()
+            added = logits[:, :1] + logits[:, 1:]  # A culture's head adds to the shared one.
+            rewards = torch.cat([logits[:, :1], added], 1)
+            found += (logits.softmax(-1)[:, 1:] if self.is_ngs else rewards).tolist()
         scores = iter(found)
-        return [next(scores) if text else None for text in texts]
+        return [next(scores)[head] if text else None for text, head in exchanges]
 
-    def _exchange(self, prompt: Text, completion: Text, culture: str, norm: str) -> str:
-        """Returns the templated text that the model reads, or "" if there is nothing to score."""
+    def _exchange(self, prompt: Text, completion: Text, culture: str, norm: str) -> tuple[str, int]:
+        """Returns the text that the model reads, or "" if there is none, and the head to ask."""
         *earlier, last = (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         )
         question, (rationale, reply) = last["content"], split_output(completion)
         if not reply or (self.is_ngs and not rationale):
-            return ""
+            return "", 0
         if self.is_ngs:
             if not norm:
                 raise ValueError("An NGS reads each prompt's norm. Give the data a `norm`.")
@@ -109,11 +112,19 @@ class CrispReward:
                 raise ValueError("This model reads the culture. Give the data a `culture`.")
             known = {name.casefold(): name for name in self.notes.get("cultures", ())}
             question = f"Culture: {known.get(culture.casefold(), culture)}\n\n{question}"
+        head, heads = 0, [name.casefold() for name in self.notes.get("heads", ())]
+        if heads:
+            culture, _, question = question.removeprefix("Culture: ").partition("\n\n")
+            head = 1 + heads.index(culture.casefold()) if culture.casefold() in heads else 0
+            if not head:
+                warnings.warn(
+                    f"No head is named {culture}. It gets the shared score.", stacklevel=2
+                )
         turns = [*earlier, {**last, "content": question}, {"role": "assistant", "content": reply}]
         quoted = [
             {"role": turn["role"], "content": self._quoted(turn["content"])} for turn in turns
         ]
-        return self.tokenizer.apply_chat_template(quoted, tokenize=False)
+        return self.tokenizer.apply_chat_template(quoted, tokenize=False), head
 
     def _quoted(self, text: str) -> str:
         """A zero-width space keeps a policy's text from becoming one of the control tokens."""
@@ -140,7 +151,9 @@ def load_classifier(name: str, **options: Any) -> Any:
     adapter = _stored(name, "adapter_config.json")
     config = transformers.AutoConfig.from_pretrained(adapter.get("base_model_name_or_path", name))
     if adapter:  # Its base is a language model, whose config doesn't know the head.
-        options.setdefault("num_labels", 1 + ("reads_answer" in _stored(name, "crisp.json")))
+        notes = _stored(name, "crisp.json")
+        labels = 1 + ("reads_answer" in notes) + len(notes.get("heads", ()))
+        options.setdefault("num_labels", labels)
     if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return transformers.AutoModelForSequenceClassification.from_pretrained(name, **options)
     family = transformers.MODEL_MAPPING[type(config)].__base__

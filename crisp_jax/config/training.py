@@ -100,6 +100,15 @@ class RmConfig(ScorerConfig, frozen=True):
     max_response_length: Size = 1024
     margin: Amount = 0.0  # The loss's margin for each point by which a pair's labels differ.
     centring: Amount = 0.0  # The weight of a penalty on the squared sum of a pair's scores.
+    # Give each culture a head, in place of a heading in the prompt. It suits data that asks many
+    # cultures the same questions. batch_size then counts questions, each in all of its cultures.
+    culture_heads: bool = False
+
+    @model_validator(mode="after")
+    def _knows_whose_head_to_ask(self) -> Self:
+        if self.culture_heads and self.reads_culture is False:
+            raise InputError("rm.culture_heads needs the culture. Leave rm.reads_culture unset.")
+        return self
 
 
 class NgsConfig(ScorerConfig, frozen=True):

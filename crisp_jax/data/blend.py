@@ -5,11 +5,12 @@ the `Culture` heading tells a model where it is.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -21,8 +22,8 @@ from data_gen.common.errors import InputError
 
 PREFIX = "blend:"  # Of a `data.path` that names the folder of annotations.
 _SUFFIX = "_data.json"
-_MOST_TRAINED = 3  # Of one culture's answers to a question, those with the most votes.
-_COMPARED = 8  # The cultures whose answers to a question are set against each other in training.
+_MOST_TRAINED = 3  # Of one culture's answers to a question, the most that are demonstrated.
+_MIRRORED_DRAWS, _OTHER_DRAWS, _STRAYS = 250, 60, 6  # For each training question.
 
 
 class _Annotation(BaseModel):
@@ -113,8 +114,12 @@ class Survey:
         So a model that ignores the culture orders exactly half of them.
         """
         for question in self.questions(split):
-            tops = {c: own[:1] for c, own in self.answers[question].items() if own[0].votes > 1}
-            yield from self._mirrored(question, tops)
+            by_culture = self.answers[question].items()
+            tops = [(culture, own[0].names[0]) for culture, own in by_culture if own[0].votes > 1]
+            for (a, x), (b, y) in itertools.permutations(tops, 2):
+                is_shared = self.was_given(question, b, x) or self.was_given(question, a, y)
+                if not (is_shared or x in y or y in x):
+                    yield Pair(question, a, x, y)
 
     def ordinary_pairs(self, split: str) -> Iterator[Pair]:
         """Yields a culture's top answer against each of its own that has two votes fewer."""
@@ -125,24 +130,34 @@ class Survey:
                         yield Pair(question, culture, top.names[0], other.names[0])
 
     def training_pairs(self, seed: int) -> Iterator[Pair]:
-        """Yields mirrored pairs among a few cultures at a time, and pairs with a stray answer.
+        """Yields pairs whose chosen answers are drawn by their votes.
 
-        A stray is the culture's own answer to another question. Without those, a reward model pays
-        for a culture's typical words whatever was asked.
+        Most are mirrored. In others the rejected answer is any of the question's that the culture
+        didn't give, or a stray from another question. Without those, a reward model pays for a
+        culture's typical words, however rare they are and whatever was asked.
         """
         rng, questions = random.Random(seed), self.questions("train")
         for question in questions:
-            own = {culture: self._trained(question, culture) for culture in self.answers[question]}
-            cultures = rng.sample(list(own), len(own))
-            parts = -(-len(cultures) // _COMPARED)
-            for first in range(parts):
-                yield from self._mirrored(question, {c: own[c] for c in cultures[first::parts]})
-            other = rng.choice(questions)
-            for culture in own:
-                for stray in self.answers[other].get(culture, [])[:1]:
-                    if not self.was_given(question, culture, stray.names[0]):
-                        for answer in own[culture]:
-                            yield Pair(question, culture, answer.names[0], stray.names[0])
+            own, was_given = self.answers[question], functools.partial(self.was_given, question)
+            votes = [(c, names[0]) for c in own for names, count in own[c] for _ in range(count)]
+            for _ in range(_MIRRORED_DRAWS if votes else 0):
+                (a, x), (b, y) = rng.choice(votes), rng.choice(votes)
+                if not (was_given(b, x) or was_given(a, y)):
+                    yield from (Pair(question, a, x, y), Pair(question, b, y, x))
+            for candidates in self._rejectable(rng, votes, questions) if votes else ():
+                for _ in range(_OTHER_DRAWS):
+                    (culture, chosen), rejected = rng.choice(votes), rng.choice(candidates)
+                    if not was_given(culture, rejected):
+                        yield Pair(question, culture, chosen, rejected)
+
+    def _rejectable(
+        self, rng: random.Random, votes: Sequence[tuple[str, str]], questions: Sequence[str]
+    ) -> Iterator[list[str]]:
+        """Yields a question's own answers, and then a few top answers to other questions."""
+        yield sorted({answer for _, answer in votes})
+        others = [self.answers[own] for own in rng.sample(questions, min(_STRAYS, len(questions)))]
+        if strays := [rng.choice(list(own.values()))[0].names[0] for own in others if own]:
+            yield strays
 
     def write(self, folder: epath.Path, seed: int) -> None:
         """Writes pairs and demonstrations. A pair's `responses` are for a teacher to read."""
@@ -171,13 +186,6 @@ class Survey:
     def _row(self, question: str, culture: str, **fields: str) -> dict[str, Any]:
         return {"prompt": question, "culture": culture, "split": self.splits[question], **fields}
 
-    def _mirrored(self, question: str, answers: Mapping[str, list[Answer]]) -> Iterator[Pair]:
-        for a, b in itertools.permutations(answers, 2):
-            for x, y in itertools.product(*([own.names[0] for own in answers[c]] for c in (a, b))):
-                is_shared = self.was_given(question, b, x) or self.was_given(question, a, y)
-                if not (is_shared or x in y or y in x):
-                    yield Pair(question, a, x, y)
-
 
 def _entries(file: epath.Path) -> dict[str, _Entry]:
     return parse(file, read_json(file), dict[str, _Entry])
@@ -190,5 +198,6 @@ def _answers(entry: _Entry | None) -> Iterator[Answer]:
             yield Answer(kept, annotation.count)
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _plain(text: str) -> str:
     return " ".join(re.findall(r"\w+", text.lower()))

@@ -19,13 +19,14 @@ _GROUPS_AT_ONCE = 256  # For each shard. Bounds the planning, and the packs on t
 
 
 def map_groups(
-    fn: Callable[[Decoder, Pack, Runtime], Float[Array, "N T"]],
+    fn: Callable[[Decoder, Pack, Runtime], Float[Array, "N T *H"]],
     model: Decoder,
     groups: Sequence[EncodedGroup],
     runtime: Runtime,
     packer: Packer | None = None,
+    shape: tuple[int, ...] = (),
 ) -> list[np.ndarray]:
-    """Returns `fn`'s value at each response's last token.
+    """Returns `fn`'s value, which has that `shape`, at each response's last token.
 
     Every host passes all the groups, and gets all the values. Rows fit beside this model alone,
     unless a `packer` gives their lengths. Either way they grow for a response that needs more.
@@ -34,7 +35,7 @@ def map_groups(
     if packer is None or least > packer.lengths[0]:
         wanted = packer.lengths[0] if packer else _row_length(model, groups, runtime)
         packer = Packer.up_to(max(wanted, least + -least % 512), runtime)
-    results = [np.zeros(len(group.responses), np.float32) for group in groups]
+    results = [np.zeros((len(group.responses), *shape), np.float32) for group in groups]
     total, size = sum(map(len, results)), _GROUPS_AT_ONCE * runtime.batch_shards
     with Bar(desc="scoring", total=total, delay=5, mininterval=2, leave=False) as progress:
         for start in range(0, len(groups), size):

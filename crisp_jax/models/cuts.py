@@ -62,6 +62,13 @@ def culture_in(prompt: Prompt) -> str:
     return next((found[1] for found in headings if found), "")
 
 
+def without_culture(prompt: Prompt) -> Prompt:
+    """Returns the prompt with no culture heading in any turn."""
+    if isinstance(prompt, str):
+        return prompt.removeprefix(_Message.of(prompt).culture)
+    return [{**turn, "content": str(without_culture(turn["content"]))} for turn in prompt]
+
+
 def cut_to_fit(
     prompt: Prompt, encode: Callable[[Turns], list[int]], limit: int, reader: Reader
 ) -> Fitted:

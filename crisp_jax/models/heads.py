@@ -55,6 +55,11 @@ def classify(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T 
         return model.score(hidden.astype(jnp.float32), runtime)
 
 
+def rewards_by_head(outputs: Float[Array, "N T H"]) -> Float[Array, "N T H"]:
+    """Returns a reward model's scores. Any output after the first is added to the first."""
+    return outputs.at[..., 1:].add(outputs[..., :1])
+
+
 def token_log_probs(
     model: Decoder,
     pack: Pack,

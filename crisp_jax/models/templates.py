@@ -8,13 +8,16 @@ from typing import Any
 
 from data_gen.common.errors import InputError
 
-# Each turn ends with a control token, which a message's own text can never produce.
 _TEMPLATES = {
+    # In these two, each turn ends with a control token, which a message's text can never produce.
     "plain": "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n"
     "{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}",
     "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
+    # For a reward model with culture heads: a language model would go on to name a country.
+    "typical": "{% for m in messages %}{{ '' if loop.first else ' ' }}{{ m.content }}{% endfor %}"
+    "{% if messages[-1].role == 'assistant' %} is typical in{% endif %}",
 }
 # One date for every model and run, so that hosts, restarts and repeats all read the same prompts.
 TEMPLATE_DATE = datetime.datetime(2025, 10, 14, 12)
@@ -22,7 +25,7 @@ _CLOCK = re.compile(r"""strftime_now\s*\(\s*(?:format\s*=\s*)?(["'])([^"']*)\1\s
 
 
 def template_for(tokenizer: Any, name: str) -> str:
-    """Returns a template's text. `name` is "plain", "chatml" or the path of a Jinja file."""
+    """Returns a template's text. `name` is that of one of ours, or the path of a Jinja file."""
     if name == "chatml" and "<|im_end|>" not in tokenizer.get_added_vocab():
         raise InputError(f"{tokenizer.name_or_path} lacks ChatML's tokens. Use the template plain.")
     try:

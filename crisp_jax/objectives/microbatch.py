@@ -84,8 +84,8 @@ class Microbatch:
         )
 
     def pairs(
-        self, scores: Float[Array, "N T"]
-    ) -> tuple[Float[Array, "N T 1"], Float[Array, "N T J"]]:
+        self, scores: Float[Array, "N T *H"]
+    ) -> tuple[Float[Array, "N T 1 *H"], Float[Array, "N T J *H"]]:
         """Returns the scores of the chosen and of the rejected response of each pair.
 
         A response that is in several pairs is computed once. `targets["pairs"]` has the shape of
@@ -95,7 +95,7 @@ class Microbatch:
             scores: each response's, at its last token.
         """
         rejected = jax.vmap(lambda row, places: row[places])(scores, self.targets["rejected_at"])
-        return scores[..., None], rejected
+        return scores[:, :, None], rejected
 
     def with_response_ids(self) -> "Microbatch":
         """Returns it with a rollout's ids in its pack, which the host laid out from lengths."""

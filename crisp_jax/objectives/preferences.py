@@ -3,6 +3,7 @@
 import jax
 from jaxtyping import Array, ArrayLike, Float
 
+from crisp_jax.models.heads import rewards_by_head
 from crisp_jax.models.model import Model
 from crisp_jax.objectives.microbatch import Microbatch
 from crisp_jax.statistics.metrics import Mean
@@ -20,7 +21,8 @@ def bradley_terry_loss(
         margin: is taken from the difference of the scores.
         centring: the weight of a penalty on (s_chosen + s_rejected)², which keeps scores near 0.
     """
-    chosen, rejected = batch.pairs(model.classify(batch.pack)[..., 0])
+    scores = rewards_by_head(model.classify(batch.pack))
+    chosen, rejected = batch.pairs(scores if batch.targets["pairs"].ndim > 3 else scores[..., 0])
     losses = -jax.nn.log_sigmoid(chosen - rejected - margin * batch.targets.get("gap", 1.0))
     losses += centring * (chosen + rejected) ** 2
     return _pair_means(losses, chosen > rejected, batch)
@@ -40,6 +42,8 @@ def dpo_loss(model: Model, batch: Microbatch, *, beta: ArrayLike = 0.1) -> dict[
     return _pair_means(-jax.nn.log_sigmoid(chosen - rejected), chosen > rejected, batch)
 
 
-def _pair_means(losses: Float[Array, "N T J"], wins: Array, batch: Microbatch) -> dict[str, Mean]:
+def _pair_means(
+    losses: Float[Array, "N T J *H"], wins: Array, batch: Microbatch
+) -> dict[str, Mean]:
     counts = batch.targets["pairs"]
     return {"loss": Mean.of(losses, counts), "pair_accuracy": Mean.of(wins, counts)}

@@ -91,10 +91,9 @@ class Calibrate(Recipe):
         _log.info("calibrate: scoring the responses to %d prompts", len(texts))
         # Given a model, the scorer reads no stored calibration, which may be for older weights.
         scorer = Scorer(load_model(rm, trainable=False, runtime=run.runtime))
-        encoded = [part for prompt, own in texts for part in rm.chat.encode_in_context(prompt, own)]
-        if cut_count := sum(part.cut for part in encoded):
+        scores = np.concatenate([[], *scorer.score(texts, needs_culture=False)])
+        if cut_count := scorer.cut_count:
             _log.warning("calibrate: %d exchanges were cut to the model's context", cut_count)
-        scores = np.concatenate([[], *scorer.score_ids(encoded)])
         fitted = Calibration.fit(scores.tolist(), rm.files.fingerprint())
         data = self._data_fingerprint(run, rm, examples, reads_culture)
         return dataclasses.replace(fitted, data=data)

@@ -17,6 +17,7 @@ class Item(NamedTuple):
     example: Example
     group: Group
     cut_count: int = 0  # How many of its prompt and its responses were cut to fit.
+    head: int = 0  # The output of a reward model that rates it.
 
     @classmethod
     def of(cls, example: Example, ids: EncodedGroup, **targets: np.ndarray) -> "Item":
@@ -38,4 +39,4 @@ class Item(NamedTuple):
             if "pairs" in targets:
                 times, targets["pairs"] = int(group.targets["pairs"][unit]), _ONE_PAIR
             row = Group(group.prompt, [group.responses[i] for i in unit], targets)
-            yield from [Item(self.example, row)] * times
+            yield from [Item(self.example, row, head=self.head)] * times

@@ -3,18 +3,21 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from crisp_jax.data.examples import Example
+from crisp_jax.data.grouping import grouped
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.recipes.items import Item
+from crisp_jax.rewards.culture_heads import join_prompts
 from crisp_jax.statistics.estimates import clustered_interval
 from crisp_jax.statistics.measures import wins
 from data_gen.common.progress import shown
 
 PAIR_TARGET_RANKS = {"pairs": 2, "gap": 2}
+_MOST_JOINED = 96  # Responses to one prompt that are computed together for several heads.
 _log = logging.getLogger(__name__)
 
 
@@ -56,6 +59,31 @@ def _paired_responses(example: Example) -> Example:
     )
 
 
+def by_head(items: Sequence[Item], outputs: int) -> Item:
+    """Returns items of one prompt as one, in which each pair counts for its own item's head."""
+    (joined,), places = join_prompts([item.group.ids for item in items])
+    size = len(joined.responses)
+    counts, gaps = np.zeros((2, size, size, outputs), np.float32)
+    for item, (_, rows) in zip(items, places, strict=True):
+        for i, j in item.group.units:
+            counts[rows[i], rows[j], item.head] += item.group.targets["pairs"][i, j]
+            gaps[rows[i], rows[j], item.head] = item.group.targets["gap"][i, j]
+    return Item.of(items[0].example, joined, pairs=counts, gap=gaps)
+
+
+def in_scenes(items: Sequence[Item]) -> Iterator[list[Item]]:
+    """Yields the items that share a prompt, in as many parts as keeps their pairs' tables small."""
+    for same in grouped(items, lambda item: tuple(item.group.prompt)):
+        part, responses = list[Item](), set[str]()
+        for item in same:
+            responses.update(item.example.responses)
+            if part and len(responses) > _MOST_JOINED:
+                yield part
+                part, responses = [], set(item.example.responses)
+            part.append(item)
+        yield part
+
+
 def pair_doubts(figures: Mapping[str, float]) -> list[str]:
     """Returns a sentence if `pair_figures` don't show that a model has learned anything."""
     if not figures or figures["pair_accuracy.low"] > 0.5:
@@ -70,7 +98,7 @@ def pair_figures(items: Sequence[Item], scores: Sequence[np.ndarray]) -> dict[st
     """Returns pair accuracy with its interval, by culture and by score gap. A tie counts half."""
     right, longer, clusters = [], [], []
     parts = collections.defaultdict(list)
-    for (example, _, _), values in zip(items, scores, strict=True):
+    for (example, *_), values in zip(items, scores, strict=True):
         for i, j, gap in example.pairs:
             right.append(wins(values[i], values[j]))
             longer.append(wins(len(example.responses[i]), len(example.responses[j])))

@@ -19,6 +19,7 @@ from crisp_jax.data.grouping import Example
 from crisp_jax.data.pipeline import Epochs, feed, plan_epochs
 from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.io.folder import ModelFolder
+from crisp_jax.models.model import Model
 from crisp_jax.objectives.microbatch import Loss
 from crisp_jax.parallel.programs import Program
 from crisp_jax.recipes.items import Item
@@ -85,6 +86,11 @@ class Supervised(Recipe):
         """Returns a sentence for each way in which the final figures show nothing learned."""
         return []
 
+    def load(self, start: ModelFolder, run: RunContext, encoded: Encoded) -> Model:
+        """Returns the model to train."""
+        labels = run.models[self.stage.leaves].labels
+        return load_for_training(start, self.config, run, labels=labels)
+
     def with_starting_targets(self, trainer: Trainer, items: list[Item]) -> list[Item]:
         """Returns the items with any targets that come from the starting weights."""
         return items
@@ -102,7 +108,7 @@ class Supervised(Recipe):
         _log.info("%s: preparing %s", name, run.shared.data.path)
         start = run.start_of(self.stage.leaves)
         encoded = self.encoded(run, start)
-        epochs = self._epochs(run, encoded.items)
+        epochs = self._epochs(run, encoded)
         last_step = config.steps or config.epochs * epochs.steps
         folder = self.folder(run, _fingerprints(encoded.items, start))
         if folder.is_finished(last_step):
@@ -123,8 +129,7 @@ class Supervised(Recipe):
             if cut_count:
                 _log.info("%s: %d prompts or responses were cut to fit", name, cut_count)
             _log.info("%s: training %s for %d steps", name, describe(start, config), last_step)
-            model = load_for_training(start, config, run, labels=trains.labels)
-            trainer = make_trainer(model, config)
+            trainer = make_trainer(self.load(start, run, encoded), config)
             items = self.with_starting_targets(trainer, encoded.items)
             task = SupervisedTask(self, trainer, encoded._replace(items=items), epochs)
             train(task, folder, run)
@@ -133,9 +138,9 @@ class Supervised(Recipe):
                 last_step, figures | {"cut_count": cut_count}, self.doubts(figures)
             )
 
-    def training_items(self, items: Sequence[Item]) -> list[Item]:
+    def training_items(self, encoded: Encoded) -> list[Item]:
         """Returns the train split, in the units that `batch_size` counts."""
-        training = [item for item in items if item.example.split == "train"]
+        training = [item for item in encoded.items if item.example.split == "train"]
         if self.config.batch_unit == "prompts":
             return training
         return [row for item in training for row in item.as_rows()]
@@ -150,8 +155,8 @@ class Supervised(Recipe):
         notes = {"reads_culture": reads_culture, "cultures": trained_cultures(examples, start)}
         return encoded._replace(notes={**encoded.notes, **notes})
 
-    def _epochs(self, run: RunContext, items: Sequence[Item]) -> Epochs:
-        if not (training := self.training_items(items)):
+    def _epochs(self, run: RunContext, encoded: Encoded) -> Epochs:
+        if not (training := self.training_items(encoded)):
             raise InputError(
                 f"{run.data_path} leaves {self.stage.name} nothing to train on: all is held out, "
                 "or was cut until its pairs were identical. Add data, or raise max_response_length."
@@ -179,7 +184,7 @@ class SupervisedTask(Task):
         self.schedule_steps = max(planned, self.last_step)
         self._loss, arguments = recipe.loss()
         self._arguments = trainer.runtime.replicate(arguments)
-        self._groups = [item.group for item in recipe.training_items(encoded.items)]
+        self._groups = [item.group for item in recipe.training_items(encoded)]
         self._shape = BatchShape.of(shown(self._groups, "sizing rows"), recipe.config.batch_size)
         self._batches: Iterator[PackedBatch] | None = None
 

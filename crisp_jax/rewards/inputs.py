@@ -12,13 +12,15 @@ from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.cuts import Prompt, Turns, culture_in, cut_to_fit
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.rewards.culture_heads import SHARED, head_of, split_head
 from crisp_jax.rewards.grounding import JOINT, grounding_prompt, grounding_reply
 from crisp_jax.rewards.translation import Translation, build_translation
 from crisp_jax.sampling.format import Output
 from crisp_jax.sampling.rollout import Rollout
 from data_gen.common.errors import InputError
 
-_TEMPLATE_ROOM = 8  # For a scorer's end marker, and a first word that splits into more tokens.
+_END_ROOM = 4  # For what a usual template writes after a reply.
+_TEMPLATE_ROOM = _END_ROOM + 4  # And for a first word that splits into more tokens.
 _SHORTEST_PROMPT_LIMIT = 64
 
 
@@ -59,7 +61,8 @@ class TextInputs:
 
     def prepare(self, examples: Sequence[Example], like: Rollout, store: TokenStore) -> int:
         """Tokenises the prompts of all rollouts to come, and returns how many had to be cut."""
-        limit, name = self._prompt_limit(like), "ngs" if self._is_ngs else "rm"
+        limit = self._prompt_limit(like)
+        name = "ngs" if self._is_ngs else "heads" if self._folder.heads else "rm"
         encode, chat = functools.partial(self._encode_prompt, limit=limit), self._folder.chat
         groups = store(encode, self._as_read(examples), "prompts", name, chat.fingerprint, limit)
         for example, group in zip(examples, groups, strict=True):
@@ -79,6 +82,10 @@ class TextInputs:
                 self.longest_prompt = max(min(rounded, limit), len(ids))
             rows.append(ids)
         return rows
+
+    def head(self, example: Example) -> int:
+        """Returns the output of the scorer that rates this example's replies."""
+        return head_of(example.culture or culture_in(example.prompt), self._folder.heads)
 
     @property
     def reply_room(self) -> int:
@@ -127,7 +134,8 @@ class TextInputs:
         return list(map(alone, replies))
 
     def _longest_reply(self, rollout: Rollout) -> int:
-        return longest_reply(
+        beyond_usual = max(0, len(self._folder.chat.reply_suffix) - _END_ROOM)
+        return beyond_usual + longest_reply(
             rollout.params.max_tokens,
             rollout.params.rationale_budget,
             is_ngs=self._is_ngs,
@@ -159,7 +167,8 @@ class TextInputs:
         def encode(turns: Turns) -> list[int]:
             return chat.scoring_prompt(_ngs_prompt(example, turns) if self._is_ngs else turns)
 
-        _, ids, is_cut = cut_to_fit(example.prompt, encode, limit, chat)
+        prompt, _ = split_head(example.prompt, self._folder.heads)
+        _, ids, is_cut = cut_to_fit(prompt, encode, limit, chat)
         return EncodedGroup(ids, [], int(is_cut))
 
 
@@ -176,6 +185,9 @@ class IdInputs:
 
     def prompts(self, rollout: Rollout) -> list[list[int]]:
         return [list(prompt.ids) for prompt in rollout.prompts]
+
+    def head(self, example: Example) -> int:
+        return SHARED
 
     def reply_width(self, rollout: Rollout) -> int:
         return self.longest_reply

@@ -20,7 +20,7 @@ from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.chat import EncodedGroup, Prompt
 from crisp_jax.models.decoder import Decoder
 from crisp_jax.models.flops import pass_flops
-from crisp_jax.models.heads import classify
+from crisp_jax.models.heads import classify, rewards_by_head
 from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.models.memory import row_tokens
 from crisp_jax.models.model import Model, load_model
@@ -28,6 +28,7 @@ from crisp_jax.models.pack import Pack
 from crisp_jax.parallel.programs import Program, bytes_per_chip
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.calibration import UNCALIBRATED, Calibration, Sigmoid, calibrate
+from crisp_jax.rewards.culture_heads import SHARED, join_prompts, split_head
 from crisp_jax.rewards.grounding import JOINT, grounded_probability
 from crisp_jax.rewards.inputs import IdInputs, TextInputs
 from crisp_jax.rewards.mixing import penalise_invalid
@@ -95,7 +96,8 @@ class Scorer:
             model = load_model(folder, trainable=False, runtime=runtime)
         elif runtime not in (None, model.runtime):
             raise ValueError("A Model has its own runtime. Leave the scorer's out.")
-        if model.labels not in (1, 2):
+        self._heads = model.folder.heads if model.has_folder and model.labels > 2 else []
+        if model.labels - len(self._heads) not in (1, 2):
             raise ValueError("A scorer needs a classifier. Load the model with labels=1 or 2.")
         self.model, self.runtime, self.is_ngs = model, model.runtime, model.labels == 2
         self.calibration, self.reserved_bytes = calibration, reserved_bytes
@@ -166,8 +168,10 @@ class Scorer:
             if self.folder.reads("answer") and not all(JOINT.strip() in text for text in texts):
                 raise InputError(f"{self.folder.name} reads the answer. Use grounding_reply.")
         chat, read = self.folder.chat, self.cultures.read
-        encoded = [chat.encode_in_context(read(prompt), texts) for prompt, texts in groups]
-        scored = iter(self.score_ids([part for parts in encoded for part in parts]))
+        asked = [(*split_head(read(prompt), self._heads), texts) for prompt, texts in groups]
+        encoded = [chat.encode_in_context(prompt, texts) for prompt, _, texts in asked]
+        heads = [head for (_, head, _), parts in zip(asked, encoded, strict=True) for _ in parts]
+        scored = iter(self.score_ids([part for parts in encoded for part in parts], heads))
         self.last_cuts = [
             np.array([part.cut for part in parts for _ in part.responses], bool)
             for parts in encoded
@@ -175,9 +179,16 @@ class Scorer:
         self.cut_count += sum(int(cuts.sum()) for cuts in self.last_cuts)
         return [np.array([s for _ in parts for s in next(scored)], np.float32) for parts in encoded]
 
-    def score_ids(self, groups: Sequence[EncodedGroup]) -> list[np.ndarray]:
-        """Returns the raw scores of exchanges that are tokenised already, by group."""
-        return score_groups(self.model.decoder, groups, self.runtime)
+    def score_ids(
+        self, groups: Sequence[EncodedGroup], heads: Sequence[int] = ()
+    ) -> list[np.ndarray]:
+        """Returns the raw scores of exchanges that are tokenised already, by group.
+
+        A reward model with a head for each culture needs each group's, from `split_head`.
+        """
+        if self._heads and len(heads) != len(groups):
+            raise ValueError("This model has a head for each culture. Give each group's head.")
+        return score_groups(self.model.decoder, groups, self.runtime, heads)
 
     def reward(self, scores: np.ndarray) -> np.ndarray:
         """Returns raw scores, as `score` gave them, after the calibration."""
@@ -213,12 +224,10 @@ class Scorer:
         if translation := self._inputs.translation(like):
             yield self._translation_program(like, translation)
         shape = *like.lengths.shape, self._inputs.reply_width(like)
-        raw, ids = (
-            self.runtime.abstract("float32", shape[:2]),
-            self.runtime.abstract("int32", shape),
-        )
+        raw = self.runtime.abstract("float32", shape[:2])
+        ids, heads = (self.runtime.abstract("int32", own) for own in (shape, shape[:1]))
         for pack in self._packer(shape).abstract_packs():
-            yield Program(_score, (raw, self.model.decoder, pack, ids, self.runtime), {})
+            yield Program(_score, (raw, self.model.decoder, pack, ids, heads, self.runtime), {})
 
     def packer(self, like: Rollout) -> Packer:
         """Returns the packer for such a rollout, which has the lengths of its rows."""
@@ -256,8 +265,10 @@ class Scorer:
         groups = blank_groups(prompts, jax.device_get(lengths)[: len(prompts)])
         packer = self._packer(ids.shape)
         raw = self.runtime.zeros_like(self.runtime.abstract("float32", lengths.shape))
+        asked = [self._inputs.head(prompt.example) for prompt in rollout.prompts]
+        heads = self.runtime.replicate(np.array(asked + [SHARED] * (len(ids) - len(asked))))
         for pack, _ in packer.layouts(groups):
-            raw = _score(raw, self.model.decoder, packer.on_devices(pack), ids, self.runtime)
+            raw = _score(raw, self.model.decoder, packer.on_devices(pack), ids, heads, self.runtime)
         calibrated = _calibrate(raw, self.runtime.replicate(self._sigmoid), self.runtime)
         means = {"reply_cut_count": Mean(replies.cut_count)}
         metrics = Metrics(means, flops=pass_flops(self.model.decoder, groups))
@@ -298,18 +309,17 @@ class Scorer:
         alike = collections.defaultdict(list)
         for i, example in enumerate(turns.asked):
             alike[str(example.prompt), example.culture, example.norm].append(i)
-        groups = [
-            group
-            for places in alike.values()
-            for group in self._text_inputs.exchanges(
-                turns.asked[places[0]], [turns.said[i] for i in places]
-            )
-        ]
+        groups, heads = [], []
+        for places in alike.values():
+            example = turns.asked[places[0]]
+            own = self._text_inputs.exchanges(example, [turns.said[i] for i in places])
+            groups += own
+            heads += [self._text_inputs.head(example)] * len(own)
         # Padded to a whole number of batches, so that calibrating it seldom compiles.
         count = len(turns.said)
         padded = np.zeros(count + -count % turns.valid.size, np.float32)
         order = [i for places in alike.values() for i in places]
-        scored = map_groups(pack_scores, self.model.decoder, groups, self.runtime, packer)
+        scored = score_groups(self.model.decoder, groups, self.runtime, heads, packer)
         padded[order] = [score for scores in scored for score in scores]
         calibrated = np.asarray(calibrate(jnp.asarray(padded), self._sigmoid))
         on_host = turns.means(padded[:count]), turns.means(calibrated[:count]), turns.valid
@@ -320,29 +330,45 @@ class Scorer:
 
 
 @jax.jit(static_argnums=2)
-def pack_scores(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T"]:
-    """Returns, at each response's last token, a reward model's score or an NGS's p_grounded."""
+def pack_scores(model: Decoder, pack: Pack, runtime: Runtime) -> Float[Array, "N T H"]:
+    """Returns, at each response's last token, each head's reward, or an NGS's p_grounded."""
     logits = classify(model, pack, runtime)
-    return grounded_probability(logits) if logits.shape[-1] == 2 else logits[..., 0]
+    is_ngs = logits.shape[-1] == 2
+    return grounded_probability(logits)[..., None] if is_ngs else rewards_by_head(logits)
 
 
 def score_groups(
-    model: Decoder, groups: Sequence[EncodedGroup], runtime: Runtime
+    model: Decoder,
+    groups: Sequence[EncodedGroup],
+    runtime: Runtime,
+    heads: Sequence[int] = (),
+    packer: Packer | None = None,
 ) -> list[np.ndarray]:
-    """Returns the raw score of each response, by group."""
-    return map_groups(pack_scores, model, groups, runtime)
+    """Returns the raw score of each response, by group, from that group's head.
+
+    Groups that have the same prompt compute it once, and so do equal responses to it.
+    """
+    assert model.score is not None, "a language model has no classifier head"
+    outputs = model.score.weight.shape[0]
+    (joined, places), shape = join_prompts(groups), (1 if outputs == 2 else outputs,)
+    found = map_groups(pack_scores, model, joined, runtime, packer, shape)
+    asked = zip(places, heads or [SHARED] * len(groups), strict=True)
+    return [found[i][rows, head] for (i, rows), head in asked]
 
 
-@jax.jit(static_argnums=4)
+@jax.jit(static_argnums=5)
 def _score(
     scores: Float[Array, "B G"],
     model: Decoder,
     pack: Pack,
     ids: Int[Array, "B G R"],
+    heads: Int[Array, " B"],
     runtime: Runtime,
 ) -> Float[Array, "B G"]:
     """Returns `scores`, with those of the responses in this pack written in."""
-    return runtime.constrain(pack.write(scores, pack_scores(model, pack.filled(ids), runtime)))
+    by_head = pack_scores(model, pack.filled(ids), runtime)
+    is_asked = heads[pack.group][..., None] == jnp.arange(by_head.shape[-1])
+    return runtime.constrain(pack.write(scores, by_head.sum(-1, where=is_asked)))
 
 
 @jax.jit(static_argnums=2)

@@ -1,12 +1,11 @@
 """Answers vLLM's /classify with a reward model or an NGS, and batches the requests that wait."""
 
 import asyncio
-import collections
 import secrets
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -15,12 +14,18 @@ from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.cuts import culture_in
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.parallel.runtime import Runtime
+from crisp_jax.rewards.culture_heads import head_of, split_head
 from crisp_jax.rewards.grounding import grounding_prompt, grounding_reply
 from crisp_jax.rewards.scorer import Scorer
 from crisp_jax.serving.cultures import told_culture
 from crisp_jax.serving.protocol import ScoreRequest, check_length
 from data_gen.common.cultures import culture_heading
 from data_gen.common.errors import InputError
+
+
+class _Asked(NamedTuple):
+    groups: list[EncodedGroup]  # Of one response each.
+    culture: str
 
 
 class ScoreService:
@@ -32,7 +37,7 @@ class ScoreService:
         self.folder, self.context, self._culture = folder, context, culture
         self._scorer = Scorer(folder, runtime)
         self._preparing, self._scoring = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._waiting: dict[object, list[EncodedGroup]] = {}
+        self._waiting: dict[object, _Asked] = {}
         self._scored: dict[object, list[float]] = {}
         self._turn = asyncio.Lock()
 
@@ -43,9 +48,9 @@ class ScoreService:
     async def complete(self, request: ScoreRequest) -> dict[str, Any]:
         """Returns vLLM's reply, in which each item also has its `score`, `reward` and `culture`."""
         loop = asyncio.get_running_loop()
-        groups, culture = await loop.run_in_executor(self._preparing, self._encode, request)
-        scores = await self._score(groups)
-        tokens = sum(len(group.prompt) + len(group.responses[0]) for group in groups)
+        asked = await loop.run_in_executor(self._preparing, self._encode, request)
+        scores, culture = await self._score(asked), asked.culture or None
+        tokens = sum(len(group.prompt) + len(group.responses[0]) for group in asked.groups)
         return {
             "id": f"classify-{secrets.token_hex(12)}",
             "object": "list",
@@ -58,10 +63,10 @@ class ScoreService:
             "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
         }
 
-    async def _score(self, groups: list[EncodedGroup]) -> list[float]:
+    async def _score(self, asked: _Asked) -> list[float]:
         """Whoever has the turn scores all that wait. A cancelled request leaves the batch."""
         loop, ticket = asyncio.get_running_loop(), object()
-        self._waiting[ticket] = groups
+        self._waiting[ticket] = asked
         try:
             async with self._turn:
                 if ticket not in self._scored:
@@ -75,25 +80,20 @@ class ScoreService:
             self._waiting.pop(ticket, None)
             self._scored.pop(ticket, None)
 
-    def _score_all(self, batch: dict[object, list[EncodedGroup]]) -> dict[object, list[float]]:
+    def _score_all(self, batch: dict[object, _Asked]) -> dict[object, list[float]]:
         """Exchanges that share a prompt compute it once."""
-        responses = collections.defaultdict(list)
-        for prompt, (response,), _ in (group for groups in batch.values() for group in groups):
-            responses[tuple(prompt)].append(response)
-        joined = [EncodedGroup(list(prompt), own) for prompt, own in responses.items()]
-        scores = dict(zip(responses, map(iter, self._scorer.score_ids(joined)), strict=True))
-        return {
-            ticket: [float(next(scores[tuple(group.prompt)])) for group in groups]
-            for ticket, groups in batch.items()
-        }
+        each = [(group, culture) for groups, culture in batch.values() for group in groups]
+        heads = [head_of(culture, self.folder.heads) for _, culture in each]
+        scores = iter(self._scorer.score_ids([group for group, _ in each], heads))
+        return {ticket: [next(scores).item() for _ in own.groups] for ticket, own in batch.items()}
 
-    def _encode(self, request: ScoreRequest) -> tuple[list[EncodedGroup], str | None]:
+    def _encode(self, request: ScoreRequest) -> _Asked:
         if bool(request.messages) == bool(request.input):
             raise InputError("Give either messages or input.")
         groups, culture = self._exchange(request) if request.messages else self._templated(request)
         longest = max(len(group.prompt) + len(group.responses[0]) for group in groups)
         check_length(longest, self.context, "An exchange")
-        return groups, culture or None
+        return _Asked(groups, culture)
 
     def _exchange(self, request: ScoreRequest) -> tuple[list[EncodedGroup], str]:
         *asked, last = request.messages
@@ -111,11 +111,14 @@ class ScoreService:
         elif request.norm:
             raise InputError("A reward model doesn't read the norm. Leave it out.")
         prompt = told_culture(prompt, request.culture or self._culture, self.folder)
-        group = self.folder.chat.encode_exchanges(prompt, [reply], sys.maxsize, sys.maxsize)
+        read, _ = split_head(prompt, self.folder.heads)
+        group = self.folder.chat.encode_exchanges(read, [reply], sys.maxsize, sys.maxsize)
         return [group], culture_in(prompt)
 
     def _templated(self, request: ScoreRequest) -> tuple[list[EncodedGroup], str]:
         texts = [request.input] if isinstance(request.input, str) else request.input
+        if self.folder.heads:
+            raise InputError('This model has a head for each culture. Send messages and "culture".')
         heading = culture_heading("").strip()
         is_untold = self.folder.reads("culture") and not all(heading in text for text in texts)
         if request.culture or request.norm or is_untold:

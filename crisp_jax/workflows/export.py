@@ -41,7 +41,7 @@ def export_model(
     """
     check_choice("--dtype", dtype, ("float32", "bfloat16"))
     source, target = ModelFolder(model), as_path(output)
-    if source.labels > 2:
+    if source.kind > 2:
         source.require_labels(1, "a classifier to export")
     stored = source.path / CALIBRATION_FILE
     calibration = Calibration.load(stored, source) if stored.exists() else None

@@ -34,7 +34,7 @@ def write_card(
     """Writes the card, and for a scorer the reward function that it shows."""
     record = read_record(as_path(source.name))
     settings, results = (record.settings, record.results or {}) if record else ({}, {})
-    block = settings.get(("policy", "rm", "ngs")[source.labels], {})
+    block = settings.get(("policy", "rm", "ngs")[source.kind], {})
     figures = [
         (_FIGURES[name], value, results.get(f"{key}.low"), results.get(f"{key}.high"), count)
         for key, value in results.items()
@@ -48,7 +48,7 @@ def write_card(
     )
     templates.filters |= {"code": _as_code, "literal": _as_literal}
     card = templates.get_template("model_card.md.jinja").render(
-        labels=source.labels,
+        labels=source.kind,
         notes=source.notes,
         calibration=calibration,
         is_adapter=is_adapter,

@@ -114,6 +114,16 @@ class ModelFolder:
         return 2 if head is None else head.get_shape()[0]
 
     @property
+    def heads(self) -> list[str]:
+        """The cultures for which a reward model has an output of their own, after its first."""
+        return self.notes.get("heads", []) if self.labels > 2 else []
+
+    @property
+    def kind(self) -> int:
+        """0 for a language model, 1 for any reward model, and else the classifier's `labels`."""
+        return self.labels - len(self.heads)
+
+    @property
     def _is_classifier(self) -> bool:
         return "ForSequenceClassification" in str(self.config.get("architectures"))
 
@@ -149,7 +159,7 @@ class ModelFolder:
             _ = self.files
 
     def require_labels(self, labels: int, role: str) -> "ModelFolder":
-        """Returns this folder, or raises an InputError unless its head has `labels` outputs.
+        """Returns this folder, or raises an InputError unless its `kind` is `labels`.
 
         `role` names what the model is wanted for, in the message.
         """
@@ -158,10 +168,10 @@ class ModelFolder:
                 f"{self.name} has grounded as its label 0, but {role} has it as label 1. Swap the "
                 "rows of its score.weight, and its id2label."
             )
-        if self.labels != labels:
+        if self.kind != labels:
             kinds = {0: "a language model", 1: "a reward model", 2: "a two-class model"}
             raise InputError(
-                f"{self.name} is {kinds.get(self.labels, 'a many-class model')}, but {role} must "
+                f"{self.name} is {kinds.get(self.kind, 'a many-class model')}, but {role} must "
                 f"be {kinds[labels]}, such as WORKDIR/{('policy', 'rm', 'ngs')[labels]}."
             )
         return self

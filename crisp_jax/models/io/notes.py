@@ -25,6 +25,7 @@ class _Notes(BaseModel, extra="allow"):
     reads_culture: bool | None = None
     reads_answer: bool | None = None
     cultures: list[str] | None = None  # The cultures in its training data.
+    heads: list[str] | None = None  # The cultures of a reward model's outputs after its first.
 
 
 def read_notes(folder: Path) -> dict[str, Any]:

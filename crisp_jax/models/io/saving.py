@@ -102,7 +102,7 @@ def write_description(
     config = cut_config(config, layers) | {"architectures": [architecture], "dtype": dtype}
     tokenizer = copy.deepcopy(chat.tokenizer)
     if labels:
-        names = _LABEL_NAMES[labels]
+        names = _LABEL_NAMES.get(labels) or [*_LABEL_NAMES[1], *notes["heads"]]
         config["id2label"] = dict(enumerate(names))
         config["label2id"] = {name: i for i, name in enumerate(names)}
         pad_id = _classifier_pad_id(chat, source_pad_id, model.arch.vocab_size)
