@@ -14,8 +14,12 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # Tiny models spend their time compiling, here and in the processes that tests start.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Scheduled for concurrency, simulated devices enter independent collectives in different orders,
+# as in the gradient of Cohere2's parallel blocks, and then wait for each other until XLA aborts.
+XLA_FLAGS = ["--xla_cpu_enable_concurrency_optimized_scheduler=false"]
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it doesn't know.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 
 IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
 
