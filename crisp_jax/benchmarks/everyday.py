@@ -46,6 +46,7 @@ class Inputs:
     asked: list[Asked]
     reward_models: list["RewardModel"]
     policies: list["LanguageModel"]
+    word_counts: "WordCounts"
 
 
 class WordCounts:
@@ -83,7 +84,7 @@ def prepare(session: "Session") -> Inputs:
         raise NothingToTest("No model is trained here. Train one, or set eval.models.")
     asked = [(question, culture) for question in questions for culture in survey.answers[question]]
     asked = unseen(session, asked, lambda own: EvalQuestion(own[1], own[0], []), POLICIES + SCORERS)
-    return Inputs(survey, asked, reward_models, policies)
+    return Inputs(survey, asked, reward_models, policies, WordCounts(survey))
 
 
 def _if_any(find: Callable[[], list]) -> list:
@@ -107,11 +108,11 @@ def run(session: "Session", inputs: Inputs) -> Result:
             "Each mirrored pair is ordered the other way in another culture, so a model that "
             "ignores the culture gets half. An ordinary pair is two answers from one culture."
         )
+        wanted = set(inputs.asked)
         for key, pairs in (
             ("mirrored", survey.mirrored_pairs(split)),
             ("ordinary", survey.ordinary_pairs(split)),
         ):
-            wanted = set(inputs.asked)
             _add_pairs(session, result, inputs, key, [pair for pair in pairs if pair[:2] in wanted])
     return result
 
@@ -126,7 +127,7 @@ def _add_pairs(
     for question, culture, *sides in pairs:
         texts[question, culture] |= dict.fromkeys(sides)
     each = [(*asked, text) for asked, own in texts.items() for text in own]
-    counts = WordCounts(inputs.survey)
+    counts = inputs.word_counts
     scores = {"word_counts": np.array([counts(culture, text) for _, culture, text in each])}
     for model in inputs.reward_models:
         groups = [(model.with_culture(*asked), list(own)) for asked, own in texts.items()]
@@ -171,16 +172,11 @@ def _add_answers(session: "Session", result: Result, inputs: Inputs) -> None:
             gain = session.mean(curves[0, :, -1] - curves[0, :, 0], clusters)
             result.add(f"{name}.gain", f"Best of {n} less best of 1, {label}", gain)
             series.append(Series(label=label, x=list(range(1, n + 1)), y=points))
-    lead = {name: own - elsewhere[name] for name, own in given.items()}
-    columns = {
-        title: mean_column(session, result, key, title, clusters, values)
-        for key, title, values in (
-            ("elsewhere", "Given in another culture", elsewhere),
-            ("own_lead", "Own culture's lead", lead),
-        )
-    }
-    label = "Answers that people gave"
+    label, title = "Answers that people gave", "Given in another culture"
+    columns = {title: mean_column(session, result, "elsewhere", title, clusters, elsewhere)}
     compare(session, result, "given", label, items, given, models=inputs.policies, columns=columns)
+    leads = {name: own - elsewhere[name] for name, own in given.items()}
+    compare(session, result, "own_lead", "Own culture's lead", items, leads, headline=False)
     result.notes.append(
         "A model that only learns the format gains as much in other cultures as in its own. The "
         "own culture's lead is what it has learned of the culture."

@@ -281,6 +281,11 @@ class GrpoConfig(TrainerConfig, frozen=True):
         """Whether a rollout gives a single update, in which every probability ratio is 1."""
         return self.updates_per_rollout == 1 and not 0 < self.minibatch_size < self.batch_size
 
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the starting policy is run, for the KL term or as the teacher."""
+        return bool(self.kl_weight or (self.distill_weight and not self.teacher))
+
     def idle_keys(self) -> list[str]:
         """Returns a sentence for each key that was changed, but that another key overrules."""
         fields = type(self).model_fields
@@ -310,8 +315,7 @@ class GrpoConfig(TrainerConfig, frozen=True):
             ("teacher_prompt", not self.distill_weight, "grpo.distill_weight is 0"),
             ("max_refills", not self.dynamic_sampling, "grpo.dynamic_sampling is off"),
         ]
-        needs_start = self.kl_weight or (self.distill_weight and not self.teacher)
-        has_no_copy = self.int8 == ("reference",) and bool(self.lora_rank or not needs_start)
+        has_no_copy = self.int8 == ("reference",) and bool(self.lora_rank or not self.needs_reference)
         rules.append(("int8", has_no_copy, "with LoRA or no KL term, no reference is copied"))
         for key in ("turns", "trained_turns", "reward_at"):
             rules.append((key, not self.environment, "there is no grpo.environment"))

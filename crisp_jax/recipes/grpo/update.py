@@ -39,8 +39,7 @@ class PolicyUpdate:
     ) -> None:
         self.trainer, self._grpo, self._teaching = trainer, grpo, teaching
         in_int8 = "reference" in grpo.int8
-        needs_start = grpo.kl_weight or (teaching and teaching.model is None)
-        self.reference = trainer.model.as_reference(int8=in_int8) if needs_start else None
+        self.reference = trainer.model.as_reference(int8=in_int8) if grpo.needs_reference else None
         self.minibatches = max(grpo.batch_size // (grpo.minibatch_size or grpo.batch_size), 1)
         copied = self.reference.params if self.reference else {}
         self.resident_bytes = trainer.resident_bytes + bytes_per_chip(copied)
