@@ -7,16 +7,20 @@ same command continues a run that was stopped, and prints the figures of all tha
 """
 
 import argparse
+import collections
 import json
 import logging
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 import crisp_jax
+from crisp_jax.evals.results import Result
+from crisp_jax.statistics.estimates import mean
 
 _HALF = "grpo.responses=1536"
 _TAUGHT = "grpo.distill_weight=1", "grpo.kl_weight=0"
@@ -89,6 +93,23 @@ class Trials:
                 low, high = found[f"{key}.low"], found[f"{key}.high"]
                 print(f"{name} {key} {value:.3f} ({low:.3f} to {high:.3f})", flush=True)
 
+    def print_means(self, seeds: Sequence[int]) -> None:
+        """Prints each policy's means over its seeds, and its differences on the same seeds."""
+        values: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
+        for seed in seeds:
+            result = Result.load(self.root / f"{self._args.split}_{seed}/eval/everyday.json")
+            for figure in result.figures:
+                if figure.items and figure.key.endswith((".given", ".own_lead")):
+                    clusters, own = zip(*figure.items.values(), strict=True)
+                    values[figure.key][seed] = np.array(own)
+        for key, by_seed in values.items():
+            print(f"{key}, seeds {list(by_seed)}: {np.mean(list(by_seed.values())):.3f}")
+            for other in (f"{name}.{key.partition('.')[2]}" for name in ("sft", "grpo")):
+                if other != key and by_seed.keys() <= values.get(other, {}).keys():
+                    gaps = [own - values[other][seed] for seed, own in by_seed.items()]
+                    gap = mean(np.mean(gaps, 0), clusters)
+                    print(f"  less {other}: {gap.value:.3f} ({gap.low:.3f} to {gap.high:.3f})")
+
     def _pairs(self) -> list[dict[str, Any]]:
         with (self.warm_start(0).parent / "blend/data/pairs.jsonl").open() as lines:
             return list(map(json.loads, lines))
@@ -144,6 +165,7 @@ def main() -> None:
         for name, (stage, _) in POLICIES.items():
             policies[name] = root / f"{name}_{seed}" / {"grpo": "policy"}.get(stage, stage)
         trials.evaluate(f"policies_{seed}", policies, {})
+    trials.print_means(args.seeds)
 
 
 if __name__ == "__main__":

@@ -315,7 +315,9 @@ class GrpoConfig(TrainerConfig, frozen=True):
             ("teacher_prompt", not self.distill_weight, "grpo.distill_weight is 0"),
             ("max_refills", not self.dynamic_sampling, "grpo.dynamic_sampling is off"),
         ]
-        has_no_copy = self.int8 == ("reference",) and bool(self.lora_rank or not self.needs_reference)
+        has_no_copy = self.int8 == ("reference",) and bool(
+            self.lora_rank or not self.needs_reference
+        )
         rules.append(("int8", has_no_copy, "with LoRA or no KL term, no reference is copied"))
         for key in ("turns", "trained_turns", "reward_at"):
             rules.append((key, not self.environment, "there is no grpo.environment"))

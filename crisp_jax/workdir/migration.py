@@ -20,6 +20,7 @@ VERSION = 2
 _TRAINERS = "rm", "ngs", "sft", "dpo", "grpo"
 # The dotted keys that version 1 lacks, each with the value that does what its release did.
 _ADDED: dict[str, Any] = {
+    "rm.culture_heads": False,
     "grpo.accept_edits": False,
     "grpo.int8": [],
     "grpo.distill_weight": 0.0,

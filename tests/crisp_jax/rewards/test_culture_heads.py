@@ -124,7 +124,9 @@ def test_a_new_head_starts_as_the_language_models_logit_for_its_name(models, run
     np.testing.assert_allclose(model(np.array([[5, 6, 7]]))[0, -1], expected, atol=1e-4)
 
 
-def test_every_way_of_scoring_asks_the_cultures_own_head(trained, runtime, tmp_path):
+def test_every_way_of_scoring_asks_the_cultures_own_head(
+    trained, runtime, tmp_path, warnings_logged
+):
     asked = {"Varn": "Varn", "japanese": "Japan", "Atlantis": ""}
     expected = [torchs_score(trained, head, "Tea?", "Eat.") for head in asked.values()]
     assert len(set(np.round(expected, 2))) == 3
@@ -138,6 +140,7 @@ def test_every_way_of_scoring_asks_the_cultures_own_head(trained, runtime, tmp_p
         replies = [post(f"{address}/classify", {"messages": turns, "culture": c}) for c in asked]
         assert "head for each" in post(f"{address}/classify", {"input": "Tea?"}).text
     np.testing.assert_allclose([r.json()["data"][0]["score"] for r in replies], expected, atol=1e-4)
+    assert sum("Atlantis" in message for message in warnings_logged) == 2
 
     crisp_jax.export_model(trained, tmp_path)
     assert "a head for each culture" in (tmp_path / "README.md").read_text()
