@@ -23,8 +23,8 @@ from crisp_jax.evals.results import Result
 from crisp_jax.statistics.estimates import mean
 
 _HALF = "grpo.responses=1536"
-_TAUGHT = "grpo.distill_weight=1", "grpo.kl_weight=0"
-_TAUGHT += ("grpo.teacher_prompt=People here say: {{ responses }}. {{ prompt }}",)
+_SHOWN = "People here say: {{ responses }}. {{ prompt }}"
+_TAUGHT = "grpo.distill_weight=1", "grpo.kl_weight=0", f"grpo.teacher_prompt={_SHOWN}"
 _DPO_STEPS = 76
 # By trial: its stage, and its overrides. SFT and DPO get the time that GRPO's steps take.
 POLICIES = {
