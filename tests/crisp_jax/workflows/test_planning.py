@@ -1,4 +1,5 @@
 import collections
+import functools
 import importlib.util
 import json
 import math
@@ -310,7 +311,11 @@ def small_policy(folder, *more):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("remat", ["none", "full"])
-def test_estimated_memory_is_near_xlas_on_simulated_devices(tmp_path, remat):
+def test_estimated_memory_is_near_xlas_on_simulated_devices(tmp_path, remat, monkeypatch):
+    # The estimate is for XLA's default schedule, which conftest.py changes for programs that run.
+    default = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"}
+    compile_as_users_do = functools.partialmethod(jax.stages.Lowered.compile, default)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_as_users_do)
     config = load_config("planted", small_policy(tmp_path, "grpo.batch_size=8"))
     parts = parts_of(Settings(config), tiny.runtime(1, 2, 2, remat=remat), Topology.named("v5e-4"))
     for part in parts:
