@@ -47,7 +47,7 @@ class Trials:
         self.rm = args.reward_model or self.root / "main" / "rm"
 
     def config(self, *overrides: str) -> ConfigDict:
-        given = [f"data.path=blend:{self._args.blend}", *self._args.set, *overrides]
+        given = [f"data.path=blend:{self._args.blend}", *overrides]
         given = [own.replace("{root}", str(self.root)) for own in given]
         return crisp_jax.load_config("everyday", given)
 
@@ -146,7 +146,6 @@ def main() -> None:
     parser.add_argument("--policies", nargs="*", choices=list(POLICIES), default=list(POLICIES))
     parser.add_argument("--controls", nargs="*", choices=list(SCORERS), default=list(SCORERS))
     parser.add_argument("--split", choices=["test", "validation"], default="test")
-    parser.add_argument("--set", nargs="*", default=[], help="overrides, as KEY=VALUE")
     args = parser.parse_args()
     logging.basicConfig(level="WARNING")
     trials, root = Trials(args), args.workdir

@@ -140,11 +140,13 @@ class Survey:
         for question in questions:
             own, was_given = self.answers[question], functools.partial(self.was_given, question)
             votes = [(c, names[0]) for c in own for names, count in own[c] for _ in range(count)]
-            for _ in range(_MIRRORED_DRAWS if votes else 0):
+            if not votes:
+                continue
+            for _ in range(_MIRRORED_DRAWS):
                 (a, x), (b, y) = rng.choice(votes), rng.choice(votes)
                 if not (was_given(b, x) or was_given(a, y)):
                     yield from (Pair(question, a, x, y), Pair(question, b, y, x))
-            for candidates in self._rejectable(rng, votes, questions) if votes else ():
+            for candidates in self._rejectable(rng, votes, questions):
                 for _ in range(_OTHER_DRAWS):
                     (culture, chosen), rejected = rng.choice(votes), rng.choice(candidates)
                     if not was_given(culture, rejected):

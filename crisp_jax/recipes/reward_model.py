@@ -42,8 +42,10 @@ class TrainRewardModel(Supervised):
 
     def examples(self, dataset: Dataset) -> list[Example]:
         examples = with_cultures(dataset.comparisons(), self.rm.reads_culture, "rm")
+        if not self.rm.culture_heads:
+            return examples
         trained = {culture_key(e.culture) for e in examples if e.culture and e.split == "train"}
-        if self.rm.culture_heads and len(trained) < 2:
+        if len(trained) < 2:
             raise InputError(
                 "rm.culture_heads needs two cultures or more in the train split, which has "
                 f"{len(trained)}. Give each row its culture, or leave that key False."
