@@ -235,6 +235,13 @@ class Chat:
         before = self.render("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[0]
         return before[len(before.rstrip(" ")) :]
 
+    @functools.cached_property
+    def unprompted_opening(self) -> str:
+        """The control token between the generation prompt and every reply, if there is one."""
+        before = self.render("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[0]
+        between = before.removeprefix(self.render("?"))
+        return between if self._markers.fullmatch(between) and between not in THINK_TAGS else ""
+
     def scoring_prompt(self, prompt: Prompt) -> list[int]:
         """Returns the ids of a finished exchange, up to where its reply starts.
 

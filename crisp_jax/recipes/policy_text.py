@@ -7,7 +7,8 @@ from crisp_jax.config.training import PolicyConfig
 from crisp_jax.data.examples import Example
 from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.chat import OWN_THINKING, Chat, EncodedGroup
-from crisp_jax.sampling.format import Format, can_think
+from crisp_jax.sampling.format import Format
+from crisp_jax.sampling.thinking import can_think
 
 
 def policy_notes(format: Format, policy: PolicyConfig) -> dict[str, Any]:

@@ -40,13 +40,13 @@ class FieldTables(NamedTuple):
 def build_tables(format: Format, automaton: Automaton) -> FieldTables:
     machine, V = json_output.machine(thinks=format.thinks), len(automaton.kinds)
     modes = [_lex(_OUTSIDE, bytes(s for s in path if s < 256))[0] for path in machine.paths]
-    mode, spellings = np.where(machine.thinks, _THINKING, modes), format.chat.spellings
+    mode = np.where(machine.thinks, _THINKING, modes)
     leads_on = ~machine.thinks[automaton.moves] & (automaton.moves != json_output.DEAD)
     start, count = np.zeros((2, MODES, V), np.int32)
     parts: dict[tuple[int, int], list[bytes | int]] = {}
     for own in range(MODES):
         for i in np.flatnonzero(leads_on[mode == own].any(0)[automaton.kinds]).tolist():
-            text = spellings[i]
+            text = format.spelling(i)
             if own == _INSIDE and not (b'"' in text or b"\\" in text):
                 start[own, i], count[own, i] = i, 1  # The first V symbols are the ids themselves.
             else:

@@ -1,6 +1,7 @@
 """How a policy is asked for a rationale and then an answer, and how its output is read."""
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
 
@@ -8,9 +9,11 @@ import numpy as np
 
 from crisp_jax.config.training import Style
 from crisp_jax.models.chat import OWN_THINKING, Chat, EncodedGroup, Prompt
+from crisp_jax.models.control_tokens import THINK_TAGS
 from crisp_jax.models.cuts import as_turns, cut_to_fit
 from crisp_jax.sampling import json_output
 from crisp_jax.sampling.automaton import NEVER, Automaton, TokenRules, distances, over_tokens
+from crisp_jax.sampling.thinking import USUAL_BLOCK, can_think, own_block
 from data_gen.common.errors import InputError, check_choice
 
 _LAST_TURN = "SLOTFORTURN"
@@ -44,17 +47,6 @@ def instructed(prompt: Prompt, instruction: str, style: str) -> Prompt:
     return turns
 
 
-def can_think(chat: Chat) -> bool:
-    """Returns whether the model reasons in a think block before it answers.
-
-    Its template then opens a block, or closes one to turn thinking off. A template that only takes
-    thoughts out of earlier replies is no sign of that, except DeepSeek's: R1 opens its own block.
-    """
-    asked = "".join(chat.render("?", enable_thinking=on) for on in (True, False))
-    is_r1 = "<｜Assistant｜>" in asked and "</think>" in str(chat.tokenizer.chat_template)
-    return chat.was_trained_to_think or "<think>" in asked or is_r1
-
-
 class Format:
     """One model's way to write a rationale and an answer.
 
@@ -79,8 +71,10 @@ class Format:
         self.style = "think" if style == "plain" and self._opens_think else style
         self.thinks = self.style == "think" or (style == "json" and can_think(chat))
         self.marker, self._separator = "", ""
+        block = own_block(chat)
+        self._block, self._enables_thinking = block or USUAL_BLOCK, self.thinks and bool(block)
         if self.thinks:
-            self.marker, self._separator = "</think>", "\n</think>\n\n"
+            self.marker, self._separator = "</think>", self._block.closing
         elif style == "headings":
             self.marker, self._separator = "Answer:", "\nAnswer:"
 
@@ -105,15 +99,17 @@ class Format:
         turns = zip(("user", "assistant", "user"), ("?", _LAST_TURN, message), strict=True)
         text = self._prompt_text([{"role": role, "content": said} for role, said in turns])
         ids = self.chat.encode_continuations([text.partition(_LAST_TURN)[2]])[0]
-        closing = ids[: len(self.chat.reply_suffix)]
+        # Apertus's template ends a reply only if another turn follows, so its suffix is empty.
+        closing = ids[: max(len(self.chat.reply_suffix), 1)]
         return ids[closing.index(end_id) + 1 :] if end_id in closing else ids
 
     def _prompt_text(self, prompt: Prompt) -> str:
         turns = instructed(prompt, self.instruction, self.style)
-        text = self.chat.render(turns, enable_thinking=self.thinks)
+        text = self.chat.render(turns, enable_thinking=self._enables_thinking)
+        text += self.chat.unprompted_opening
         is_open = text.rstrip().endswith("<think>")
         if self.thinks and not is_open:
-            text += "<think>\n"
+            text += self._block.opening
         elif self.style == "headings":
             text += "\n</think>\n\nRationale:" if is_open else "Rationale:"
         return text
@@ -121,11 +117,13 @@ class Format:
     def encode_output(self, rationale: str, answer: str) -> list[int]:
         """Returns the ids that a policy would sample to say this, without the end token.
 
-        An answer that opens with a think block is kept as written, if the style allows that.
+        An answer that opens with a think block is kept as written, if the style and the model's
+        tags allow that. Otherwise its thought serves as the rationale.
         """
         if own := OWN_THINKING.match(answer):
             thought, answer = self.chat.quote(own[1]), self.chat.quote(answer[own.end() :])
-            if self.style in ("think", "plain"):  # Under "think", the prompt has opened the block.
+            if self.style == "plain" or (self.style == "think" and self._block is USUAL_BLOCK):
+                # Under "think", the prompt has opened the block.
                 opening = thought.removeprefix("\n") if self.thinks else f"<think>{thought}"
                 return self.chat.encode_continuations([f"{opening}</think>{answer}"])[0]
             rationale, answer = rationale or thought.strip(), answer.strip()
@@ -146,16 +144,32 @@ class Format:
     @functools.cached_property
     def pieces(self) -> list[str]:
         """The text of each id. Control tokens, other than the marker, have none."""
-        return [
-            "" if i in self.chat.control_ids and piece.strip() != self.marker else piece
-            for i, piece in enumerate(self.chat.pieces)
-        ]
+        pieces = list(self.chat.pieces)
+        for i in self.chat.control_ids:
+            tag = self._think_tags.get(i, "")
+            pieces[i] = tag if tag.strip() == self.marker else ""
+        return pieces
+
+    @functools.cached_property
+    def _think_tags(self) -> dict[int, str]:
+        """The control tokens that open or close a think block, each spelled in the usual way."""
+        texts = {i: self.chat.pieces[i] for i in self.chat.control_ids}
+        usual = {i: self._with_usual_tags(text) for i, text in texts.items()}
+        return {i: text for i, text in usual.items() if text.strip() in THINK_TAGS}
+
+    def _with_usual_tags(self, text: str) -> str:
+        opened = text.replace(self._block.opening_tag, USUAL_BLOCK.opening_tag)
+        return opened.replace(self._block.closing_tag, USUAL_BLOCK.closing_tag)
 
     def read(self, ids: Sequence[int], ended: bool) -> Output:
         """Returns the output that these ids spell. They must not include the end token."""
         if self.style == "json":
             return self._read_json(ids, ended)
-        text = self.chat.decode([i for i in ids if i < len(self.pieces) and self.pieces[i]])
+        tags, kept = self._think_tags, [i for i in ids if i < len(self.pieces) and self.pieces[i]]
+        text = "".join(
+            "".join(tags[i] for i in run) if is_tag else self.chat.decode(list(run))
+            for is_tag, run in itertools.groupby(kept, tags.__contains__)
+        )
         rationale, _, answer = text.partition(self.marker) if self.marker else ("", "", text)
         if self.style == "think":
             answer = answer.replace(self.marker, "")
@@ -170,9 +184,9 @@ class Format:
 
     def spelling(self, i: int) -> bytes:
         """Returns a token's bytes. Unknown ids, and control tokens but think tags, have none."""
-        text = self.chat.spellings[i] if i < len(self.chat.spellings) else b""
-        is_text = i not in self.chat.control_ids or text.strip() in (b"<think>", b"</think>")
-        return text if is_text else b""
+        if i in self.chat.control_ids:
+            return self._think_tags.get(i, "").encode()
+        return self.chat.spellings[i] if i < len(self.chat.spellings) else b""
 
     def automaton(
         self, vocab_size: int, end_ids: Collection[int] = (), *, constrain: bool = False

@@ -17,10 +17,11 @@ from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.models.model import load_model
 from crisp_jax.parallel.programs import compile_ahead
 from crisp_jax.parallel.runtime import Runtime
-from crisp_jax.sampling.format import Format, can_think
+from crisp_jax.sampling.format import Format
 from crisp_jax.sampling.prompts import stored_format
 from crisp_jax.sampling.rollout import EncodedPrompt, SamplingParams
 from crisp_jax.sampling.sampler import Sampler
+from crisp_jax.sampling.thinking import can_think, thinks_unasked
 from crisp_jax.serving.cultures import told_culture
 from crisp_jax.serving.engine import Engine, Job
 from crisp_jax.serving.grammar import Grammars
@@ -46,7 +47,7 @@ class ChatService:
         self._trained = stored_format(folder) if "format" in folder.notes else None
         self._format = functools.cache(functools.partial(Format, folder.chat))
         self._grammars = functools.cache(functools.partial(Grammars, folder))
-        self._can_think = can_think(folder.chat)
+        self._can_think, self._thinks_unasked = can_think(folder.chat), thinks_unasked(folder.chat)
         _ = folder.chat.spellings  # From here on, one thread alone uses the tokenizer.
         self._preparing = ThreadPoolExecutor(1, "prompts")
         model = load_model(folder, trainable=False, runtime=runtime)
@@ -156,11 +157,16 @@ class ChatService:
             raise InputError("max_tokens and max_completion_tokens differ. Give one.")
 
     def _format_for(self, request: ChatRequest) -> Format:
-        """A request for JSON, or for no thinking, sets aside the format of the model's training."""
-        if self._trained and request.may_think and request.wanted_schema is None:
-            return self._trained
-        format = self._format("think" if self._can_think and request.may_think else "plain")
-        if format.thinks and not request.may_think:
+        """A schema, or thinking turned off or on, sets aside the format of the model's training."""
+        wanted = request.wants_thinking
+        if wanted and not self._can_think:
+            raise InputError("This model's chat template has no thinking to turn on.")
+        trained = self._trained if request.wanted_schema is None else None
+        if trained and (wanted is None or (wanted and trained.thinks)):
+            return trained
+        thinks = self._thinks_unasked if wanted is None else wanted
+        format = self._format("think" if thinks else "plain")
+        if format.thinks and wanted is False:
             raise InputError("This model's chat template can't turn thinking off.")
         return format
 

@@ -115,7 +115,7 @@ class _StreamOptions(_Object):
 
 
 class _TemplateOptions(_Object):
-    enable_thinking: bool = True
+    enable_thinking: bool | None = None
 
 
 class ChatRequest(_Object):
@@ -146,8 +146,9 @@ class ChatRequest(_Object):
     user: str = ""
 
     @property
-    def may_think(self) -> bool:
-        return self.chat_template_kwargs.enable_thinking and self.reasoning_effort != "none"
+    def wants_thinking(self) -> bool | None:
+        """Whether thinking was turned on or off. None leaves it to the model."""
+        return False if self.reasoning_effort else self.chat_template_kwargs.enable_thinking
 
     @property
     def wanted_schema(self) -> dict[str, Any] | None:

@@ -24,6 +24,7 @@ CHATML = (
 )
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 R1_CONTROLS = ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", "<think>", "</think>"]
+GEMMA4_CONTROLS = ["<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>"]
 TEXT = [
     "Rationale: guests wait for the host.\nAnswer: Bow and wait.\n\n",
     "Bow to the host. Wait for the elder, and thank the guests. What now?",

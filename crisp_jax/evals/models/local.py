@@ -18,8 +18,9 @@ from crisp_jax.models.heads import response_log_probs
 from crisp_jax.models.io.folder import CALIBRATION_FILE, ModelFolder
 from crisp_jax.rewards.calibration import Calibration, calibrate
 from crisp_jax.rewards.scorer import Scorer
-from crisp_jax.sampling.format import Output, can_think
+from crisp_jax.sampling.format import Output
 from crisp_jax.sampling.generator import Generator
+from crisp_jax.sampling.thinking import can_think
 from crisp_jax.workdir.files import read_json
 from data_gen.agents import Agent
 from data_gen.llm import CallFailed, Reply

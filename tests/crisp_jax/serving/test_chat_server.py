@@ -125,12 +125,25 @@ def test_thinking_comes_apart_and_a_schema_binds_only_the_answer(tmp_path, runti
         assert plain.content and not hasattr(plain, "reasoning")
 
 
+def test_gemma_4_thinks_only_when_it_is_asked_to(tmp_path):
+    folder = tiny.write_model(tmp_path)
+    tiny.tokenizer(tiny.real_template("gemma4"), tiny.GEMMA4_CONTROLS).save_pretrained(folder)
+    service = ChatService(ModelFolder(folder), tiny.runtime(slots=8), context=2048)
+    with contextlib.closing(service), served(service) as address:
+        plain = ask(address).choices[0].message
+        asked = {"chat_template_kwargs": {"enable_thinking": True}}
+        found = ask(address, n=8, max_tokens=1900, temperature=5, extra_body=asked)
+    assert plain.content and not hasattr(plain, "reasoning")
+    assert any(c.message.content and c.message.reasoning_content for c in found.choices)
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "message"),
     [
         ({"model": "other"}, 404, "This server has m"),
         ({"tools": [{}]}, 400, "tools: This server doesn't support it"),
         ({"presence_penalty": 1}, 400, "presence_penalty"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, 400, "no thinking to turn on"),
         ({"n": 9}, 400, "8 slots"),
         ({"max_tokens": 2048}, 400, "the context is 2048"),
         ({"max_tokens": 2048, "stream": True}, 400, "the context is 2048"),

@@ -17,8 +17,10 @@ from crisp_jax.sampling.prompts import stored_format
 from crisp_jax.serving.chat import ChatService
 from crisp_jax.workflows import runs
 
-_GEMMA = ["<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
-TEMPLATES = {"qwen3_5": ("qwen3_5_think", tiny.CONTROLS), "gemma4_": ("gemma4_v9", _GEMMA)}
+TEMPLATES = {
+    "qwen3_5": ("qwen3_5_think", tiny.CONTROLS),
+    "gemma4_": ("gemma4_v9", tiny.GEMMA4_CONTROLS),
+}
 
 
 @pytest.fixture(autouse=True)
