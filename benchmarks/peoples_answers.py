@@ -25,14 +25,13 @@ from crisp_jax.statistics.estimates import mean
 _HALF = "grpo.responses=1536"
 _SHOWN = "People here say: {{ responses }}. {{ prompt }}"
 _TAUGHT = "grpo.distill_weight=1", "grpo.kl_weight=0", f"grpo.teacher_prompt={_SHOWN}"
-_DPO_STEPS = 76
 # By trial: its stage, and its overrides. SFT and DPO get the time that GRPO's steps take.
 POLICIES = {
     "grpo": ("grpo", ()),
     "taught_half": ("grpo", (_HALF, *_TAUGHT)),
     "grpo_half": ("grpo", (_HALF,)),
     "more_sft": ("sft", ("sft.steps=107",)),
-    "dpo": ("dpo", (f"dpo.steps={_DPO_STEPS}", "data.path={root}/dpo_data")),
+    "dpo": ("dpo", ("dpo.steps=76",)),
     "not_told": ("grpo", ("policy.reads_culture=False",)),
 }
 SCORERS = {
@@ -66,8 +65,6 @@ class Trials:
             config.stages = ("sft", stage)
         else:
             config.policy.model = str(self.warm_start(seed))
-        if name == "dpo":
-            self._write_pairs("dpo_data", self._few_prompts(config.dpo.batch_size * _DPO_STEPS))
         crisp_jax.run_pipeline(config, self.root / f"{name}_{seed}")
 
     def train_scorer(self, name: str) -> None:
@@ -113,14 +110,6 @@ class Trials:
     def _pairs(self) -> list[dict[str, Any]]:
         with (self.warm_start(0).parent / "blend/data/pairs.jsonl").open() as lines:
             return list(map(json.loads, lines))
-
-    def _few_prompts(self, count: int) -> list[dict[str, Any]]:
-        """DPO scores all of its data with the reference first, so it gets only what it will use."""
-        rows, kept = self._pairs(), set()
-        for split, most in (("train", count), ("validation", 16)):
-            asked = {(row["prompt"], row["culture"]) for row in rows if row["split"] == split}
-            kept |= set(random.Random(0).sample(sorted(asked), most))
-        return [row for row in rows if (row["prompt"], row["culture"]) in kept]
 
     def _with_shuffled_cultures(self) -> list[dict[str, Any]]:
         """Each training question's cultures trade names among themselves."""

@@ -7,6 +7,7 @@ from crisp_jax.models.cuts import Prompt, as_turns, culture_in
 from crisp_jax.models.io.folder import ModelFolder
 from data_gen.common.cultures import culture_heading, culture_key
 
+_MOST_WARNINGS, _LONGEST_NAME = 1024, 80  # A server's clients may name any number of cultures.
 _log = logging.getLogger(__name__)
 
 
@@ -25,7 +26,7 @@ class CultureWatch:
         if not culture:
             self._warn("untold", f"{model.name} reads the culture, but a prompt names none.")
             return prompt
-        self._note(culture)
+        self.note(culture)
         given, trained = culture_heading(culture), culture_heading(as_trained(culture, model))
         turns = [
             {**turn, "content": trained + turn["content"].removeprefix(given)}
@@ -42,15 +43,15 @@ class CultureWatch:
             f"{self._model.name} wasn't trained to read a culture, so it is not told {culture} or "
             "any other. It goes by the prompt's own words.",
         )
-        self._note(culture)
+        self.note(culture)
 
-    def _note(self, culture: str) -> None:
+    def note(self, culture: str) -> None:
+        """Warns if the model was not trained on this culture."""
         if unseen_cultures([culture], self._model):
-            self._warn(
-                f"new {culture_key(culture)}", f"{self._model.name} wasn't trained on {culture}."
-            )
+            name = culture[:_LONGEST_NAME]
+            self._warn(f"new {culture_key(name)}", f"{self._model.name} wasn't trained on {name}.")
 
     def _warn(self, about: str, message: str) -> None:
-        if about not in self._warned:
+        if about not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(about)
             _log.warning("%s", message)

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from crisp_jax.config.training import DpoConfig, PolicyConfig
 from crisp_jax.data.culture import with_cultures
 from crisp_jax.data.examples import Dataset
@@ -50,9 +52,14 @@ class TrainDpo(Supervised):
         notices = format_notices(format, self.policy)
         return Encoded(items, policy_notes(format, self.policy), counts, notices)
 
-    def with_starting_targets(self, trainer: Trainer, items: list[Item]) -> list[Item]:
+    def with_starting_targets(
+        self, trainer: Trainer, items: list[Item], read: Sequence[int]
+    ) -> list[Item]:
         """The reference is computed once, before training, so no second model stays in memory."""
-        sums = trainer.response_log_probs([item.group for item in items])
+        sums = [np.full(len(item.group.responses), np.nan) for item in items]
+        found = trainer.response_log_probs([items[i].group for i in read])
+        for i, own in zip(read, found, strict=True):
+            sums[i] = own
         return [item.with_targets(reference=own) for item, own in zip(items, sums, strict=True)]
 
     def doubts(self, figures: Mapping[str, float]) -> list[str]:

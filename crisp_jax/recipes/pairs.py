@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from crisp_jax.data.culture import scene_of
 from crisp_jax.data.examples import Example
 from crisp_jax.data.grouping import grouped
 from crisp_jax.models.chat import EncodedGroup
@@ -74,14 +76,23 @@ def by_head(items: Sequence[Item], outputs: int) -> Item:
 def in_scenes(items: Sequence[Item]) -> Iterator[list[Item]]:
     """Yields the items that share a prompt, in as many parts as keeps their pairs' tables small."""
     for same in grouped(items, lambda item: tuple(item.group.prompt)):
-        part, responses = list[Item](), set[str]()
-        for item in same:
-            responses.update(item.example.responses)
-            if part and len(responses) > _MOST_JOINED:
-                yield part
-                part, responses = [], set(item.example.responses)
-            part.append(item)
-        yield part
+        for part in _parts([item.example for item in same]):
+            yield same[part]
+
+
+def count_scenes(examples: Sequence[Example]) -> int:
+    """Returns how many parts `in_scenes` would make of the examples, with no tokenizer."""
+    return sum(len(_parts(same)) for same in grouped(examples, scene_of))
+
+
+def _parts(examples: Sequence[Example]) -> list[slice]:
+    starts, responses = [0], set[str]()
+    for i, example in enumerate(examples):
+        responses.update(example.responses)
+        if i and len(responses) > _MOST_JOINED:
+            starts.append(i)
+            responses = set(example.responses)
+    return [slice(*ends) for ends in itertools.pairwise([*starts, len(examples)])]
 
 
 def pair_doubts(figures: Mapping[str, float]) -> list[str]:

@@ -17,6 +17,7 @@ from crisp_jax.recipes.items import Item
 from crisp_jax.recipes.pairs import (
     PAIR_TARGET_RANKS,
     by_head,
+    count_scenes,
     in_scenes,
     pair_doubts,
     pair_figures,
@@ -85,6 +86,11 @@ class TrainRewardModel(Supervised):
         is_joined = self.rm.batch_unit == "prompts"
         parts = in_scenes(training) if is_joined else ([item] for item in training)
         return [by_head(part, 1 + len(heads)) for part in parts]
+
+    def batch_units(self, examples: Sequence[Example]) -> int:
+        if self.rm.culture_heads and self.rm.batch_unit == "prompts":
+            return count_scenes(examples)
+        return super().batch_units(examples)
 
     def measure(self, trainer: Trainer, items: Sequence[Item]) -> dict[str, float]:
         groups, heads = [item.group.ids for item in items], [item.head for item in items]

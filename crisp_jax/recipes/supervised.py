@@ -91,9 +91,20 @@ class Supervised(Recipe):
         labels = run.models[self.stage.leaves].labels
         return load_for_training(start, self.config, run, labels=labels)
 
-    def with_starting_targets(self, trainer: Trainer, items: list[Item]) -> list[Item]:
-        """Returns the items with any targets that come from the starting weights."""
+    def with_starting_targets(
+        self, trainer: Trainer, items: list[Item], read: Sequence[int]
+    ) -> list[Item]:
+        """Returns the items with any targets that come from the starting weights.
+
+        Only the items at the indices `read` need their true values.
+        """
         return items
+
+    def batch_units(self, examples: Sequence[Example]) -> int:
+        """Returns how many of the units that `batch_size` counts these make, with no tokenizer."""
+        if self.config.batch_unit == "prompts":
+            return len(examples)
+        return sum(len(e.pairs or e.responses or e.rationales) for e in examples)
 
     def check(self, run: RunContext, coming: Collection[str]) -> None:
         self.examples(run.dataset)
@@ -108,7 +119,8 @@ class Supervised(Recipe):
         _log.info("%s: preparing %s", name, run.shared.data.path)
         start = run.start_of(self.stage.leaves)
         encoded = self.encoded(run, start)
-        epochs = self._epochs(run, encoded)
+        training = self.training_items(encoded)
+        epochs = self._epochs(run, training)
         last_step = config.steps or config.epochs * epochs.steps
         folder = self.folder(run, _fingerprints(encoded.items, start))
         if folder.is_finished(last_step):
@@ -130,8 +142,12 @@ class Supervised(Recipe):
                 _log.info("%s: %d prompts or responses were cut to fit", name, cut_count)
             _log.info("%s: training %s for %d steps", name, describe(start, config), last_step)
             trainer = make_trainer(self.load(start, run, encoded), config)
-            items = self.with_starting_targets(trainer, encoded.items)
-            task = SupervisedTask(self, trainer, encoded._replace(items=items), epochs)
+            read = self._read_places(examples, training, epochs, last_step)
+            items = self.with_starting_targets(trainer, encoded.items, read)
+            if items is not encoded.items:
+                encoded = encoded._replace(items=items)
+                training = self.training_items(encoded)
+            task = SupervisedTask(self, trainer, encoded, training, epochs)
             train(task, folder, run)
             figures = task.figures("test") or task.figures("validation")
             return folder.finish(
@@ -155,8 +171,20 @@ class Supervised(Recipe):
         notes = {"reads_culture": reads_culture, "cultures": trained_cultures(examples, start)}
         return encoded._replace(notes={**encoded.notes, **notes})
 
-    def _epochs(self, run: RunContext, encoded: Encoded) -> Epochs:
-        if not (training := self.training_items(encoded)):
+    def _read_places(
+        self, examples: Sequence[Example], training: Sequence[Item], epochs: Epochs, last_step: int
+    ) -> list[int]:
+        """Returns the indices of the examples that the run will train on or be measured on."""
+        if last_step < epochs.steps:
+            training = [training[i] for step in range(last_step) for i in epochs.batch(step)]
+        reached = {id(item.example) for item in training}
+        places = [i for i, example in enumerate(examples) if id(example) in reached]
+        for split in ("validation", "test"):
+            places += held_out_places(examples, split, self.config.eval_prompts)
+        return sorted(places)
+
+    def _epochs(self, run: RunContext, training: Sequence[Item]) -> Epochs:
+        if not training:
             raise InputError(
                 f"{run.data_path} leaves {self.stage.name} nothing to train on: all is held out, "
                 "or was cut until its pairs were identical. Add data, or raise max_response_length."
@@ -175,7 +203,12 @@ class SupervisedTask(Task):
     """Takes a recipe's steps. Each batch is packed while the devices work on the one before."""
 
     def __init__(
-        self, recipe: Supervised, trainer: Trainer, encoded: Encoded, epochs: Epochs
+        self,
+        recipe: Supervised,
+        trainer: Trainer,
+        encoded: Encoded,
+        training: Sequence[Item],
+        epochs: Epochs,
     ) -> None:
         self._recipe, self._encoded, self._epochs = recipe, encoded, epochs
         self.trainer, self.config, self.notes = trainer, recipe.config, encoded.notes
@@ -184,7 +217,7 @@ class SupervisedTask(Task):
         self.schedule_steps = max(planned, self.last_step)
         self._loss, arguments = recipe.loss()
         self._arguments = trainer.runtime.replicate(arguments)
-        self._groups = [item.group for item in recipe.training_items(encoded)]
+        self._groups = [item.group for item in training]
         self._shape = BatchShape.of(shown(self._groups, "sizing rows"), recipe.config.batch_size)
         self._batches: Iterator[PackedBatch] | None = None
 

@@ -22,7 +22,7 @@ from crisp_jax.sampling.prompts import stored_format
 from crisp_jax.sampling.rollout import EncodedPrompt, SamplingParams
 from crisp_jax.sampling.sampler import Sampler
 from crisp_jax.sampling.thinking import can_think, thinks_unasked
-from crisp_jax.serving.cultures import told_culture
+from crisp_jax.serving.cultures import CultureTeller
 from crisp_jax.serving.engine import Engine, Job
 from crisp_jax.serving.grammar import Grammars
 from crisp_jax.serving.protocol import ChatRequest, check_length
@@ -43,7 +43,7 @@ class ChatService:
     def __init__(
         self, folder: ModelFolder, runtime: Runtime, *, context: int, culture: str = ""
     ) -> None:
-        self.folder, self.context, self._culture = folder, context, culture
+        self.folder, self.context, self._cultures = folder, context, CultureTeller(folder, culture)
         self._trained = stored_format(folder) if "format" in folder.notes else None
         self._format = functools.cache(functools.partial(Format, folder.chat))
         self._grammars = functools.cache(functools.partial(Grammars, folder))
@@ -116,7 +116,7 @@ class ChatService:
         folder, schema, format = self.folder, request.wanted_schema, self._format_for(request)
         notes = folder.notes if format is self._trained else {}
         turns = [message.turn for message in request.messages]
-        prompt = told_culture(turns, request.culture or self._culture, folder)
+        prompt = self._cultures.told(turns, request.culture)
         ids = format.encode_prompt(prompt, sys.maxsize).prompt
         asked = request.max_completion_tokens or request.max_tokens
         check_length(len(ids) + (asked or 1), self.context, "The prompt and max_tokens")

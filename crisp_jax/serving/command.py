@@ -15,7 +15,7 @@ from crisp_jax.models.trial import with_working_kernels
 from crisp_jax.parallel.compilation_cache import use_compilation_cache
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.serving.chat import ChatService
-from crisp_jax.serving.cultures import told_culture
+from crisp_jax.serving.cultures import CultureTeller
 from crisp_jax.serving.http import Server, is_loopback
 from crisp_jax.serving.protocol import USUAL_CONTEXT
 from crisp_jax.serving.scoring import ScoreService
@@ -47,7 +47,7 @@ def serve(
         if context > folder.chat.context:
             raise InputError(f"--context is {context}, and {model} has {folder.chat.context}.")
         if culture:
-            told_culture("", culture, folder)
+            CultureTeller(folder, culture).told("")
         use_compilation_cache()
         slots = slots or (32 if jax.default_backend() == "cpu" else 128)
         runtime = with_working_kernels(Runtime.create(slots=slots))

@@ -17,7 +17,7 @@ from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.rewards.culture_heads import head_of, split_head
 from crisp_jax.rewards.grounding import grounding_prompt, grounding_reply
 from crisp_jax.rewards.scorer import Scorer
-from crisp_jax.serving.cultures import told_culture
+from crisp_jax.serving.cultures import CultureTeller
 from crisp_jax.serving.protocol import ScoreRequest, check_length
 from data_gen.common.cultures import culture_heading
 from data_gen.common.errors import InputError
@@ -34,7 +34,7 @@ class ScoreService:
     def __init__(
         self, folder: ModelFolder, runtime: Runtime, *, context: int, culture: str = ""
     ) -> None:
-        self.folder, self.context, self._culture = folder, context, culture
+        self.folder, self.context, self._cultures = folder, context, CultureTeller(folder, culture)
         self._scorer = Scorer(folder, runtime)
         self._preparing, self._scoring = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._waiting: dict[object, _Asked] = {}
@@ -110,7 +110,7 @@ class ScoreService:
             )
         elif request.norm:
             raise InputError("A reward model doesn't read the norm. Leave it out.")
-        prompt = told_culture(prompt, request.culture or self._culture, self.folder)
+        prompt = self._cultures.told(prompt, request.culture)
         read, _ = split_head(prompt, self.folder.heads)
         group = self.folder.chat.encode_exchanges(read, [reply], sys.maxsize, sys.maxsize)
         return [group], culture_in(prompt)

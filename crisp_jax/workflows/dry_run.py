@@ -102,14 +102,11 @@ def _rehearsal(
 def _most_steps(recipe: Recipe, run: RunContext) -> int:
     """Returns an upper bound on a trainer's last step, found without a tokenizer."""
     if isinstance(recipe, TrainGrpo):
-        return recipe.grpo.steps or recipe.grpo.budget_steps
+        return recipe.planned_schedule(run).last_step
     if not isinstance(recipe, Supervised):
         return 0
     options, examples = recipe.config, recipe.examples(run.dataset)
-    training = [example for example in examples if example.split == "train"]
-    units = len(training)
-    if options.batch_unit == "rows":
-        units = sum(len(e.pairs) or len(e.responses) or len(e.rationales) for e in training)
+    units = recipe.batch_units([example for example in examples if example.split == "train"])
     return options.steps or options.epochs * -(-units // options.batch_size)
 
 

@@ -19,12 +19,13 @@ from crisp_jax.workflows.environments import is_bundled
 from data_gen.llm.config import resolve_roles
 
 
-def scored_responses(grpo: GrpoConfig, examples: Sequence[Example], *, most: bool) -> int:
-    """Returns how many responses, or episodes, a whole run scores.
+def scored_responses(
+    grpo: GrpoConfig, steps: int, examples: Sequence[Example], *, most: bool
+) -> int:
+    """Returns how many responses, or episodes, a run of that many steps scores.
 
     Carry-over adds none: it samples ahead, but scores only the batch that a step trains on.
     """
-    steps = grpo.steps or grpo.budget_steps
     batches = steps * (1 + grpo.max_refills if grpo.dynamic_sampling and most else 1)
     validations = -(-steps // grpo.eval_every) if grpo.eval_every else 0
     validated = len(held_out_places(examples, "validation", grpo.eval_prompts))
@@ -45,7 +46,8 @@ def count_grpo(
     """
     grpo = recipe.grpo
     examples, environment = recipe.scenes(run)
-    responses = scored_responses(grpo, examples, most=meter.most)
+    steps = recipe.planned_schedule(run).own_steps
+    responses = scored_responses(grpo, steps, examples, most=meter.most)
     scored = responses * (grpo.turns if environment and grpo.reward_at == "turn" else 1)
     # The limit holds a whole episode, and so all that a judge reads beside the scene.
     length = meter.length(recipe.policy.max_response_length, ANSWER_TOKENS)

@@ -200,6 +200,10 @@ class TrainGrpo(Recipe):
     def _calibrate(self) -> Calibrate:
         return Calibrate(self.stage, self.calibration, self.grpo, self.policy)
 
+    def planned_schedule(self, run: RunContext) -> Schedule:
+        """Returns the run's schedule, without checking that it can go on from its origin."""
+        return Schedule(self.grpo, Branch.named(run.shared.init_from))
+
     def _branch(self, run: RunContext) -> Branch | None:
         """Returns the point that `init_from` says to go on from, if this run can."""
 

@@ -10,6 +10,7 @@ class Schedule:
     Attributes:
         branch: as given.
         last_step: the step after which the run ends.
+        own_steps: how many of those it takes itself.
         steps: the length of the schedules of the learning rate and the rewards' weights.
     """
 
@@ -19,6 +20,7 @@ class Schedule:
         left = grpo.responses - self._origin.responses
         budget_steps = self._origin.step - (-left // (grpo.batch_size * grpo.group_size))
         self.last_step = grpo.steps or budget_steps
+        self.own_steps = max(self.last_step - self._origin.step, 0)
         self.steps = max(budget_steps, self.last_step)
 
     def prompts_after(self, step: int) -> int:

@@ -61,7 +61,7 @@ class Schedule:
 
 
 def schedules_of(settings: Settings) -> dict[str, Schedule]:
-    """Returns the schedule of each stage that trains. Data in a bucket or on a hub is not read."""
+    """Returns the schedule of each stage that trains. Nothing in a bucket or on a hub is read."""
     found, path = {}, settings.shared.data.path
     with tempfile.TemporaryDirectory() as scratch:
         run = RunContext(settings.shared, None, Results(epath.Path(scratch), {}), (), {}, {})  # type: ignore[arg-type]
@@ -69,12 +69,17 @@ def schedules_of(settings: Settings) -> dict[str, Schedule]:
             recipe, examples, fault = settings.recipe(stage), None, ""
             if not isinstance(recipe, TrainGrpo | Supervised):
                 continue
+            steps = _config_of(recipe).steps or None
             try:
+                if isinstance(recipe, TrainGrpo):
+                    steps = steps or recipe.grpo.budget_steps
+                    if not is_remote(settings.shared.init_from):
+                        steps = recipe.planned_schedule(run).own_steps
                 if not (is_remote(path) or path.startswith("hub:")):
                     examples = _examples(recipe, run)
             except InputError as error:
                 fault = str(error)
-            schedule = _schedule(recipe, examples, settings.shared.checkpoint)
+            schedule = _schedule(recipe, steps, examples, settings.shared.checkpoint)
             found[stage.name] = dataclasses.replace(schedule, fault=fault)
     return found
 
@@ -85,20 +90,23 @@ def _examples(recipe: TrainGrpo | Supervised, run: RunContext) -> list[Example] 
     return None if recipe.grpo.environment else run.dataset.prompts()
 
 
+def _config_of(recipe: TrainGrpo | Supervised) -> TrainerConfig:
+    return recipe.grpo if isinstance(recipe, TrainGrpo) else recipe.config
+
+
 def _schedule(
-    recipe: TrainGrpo | Supervised, examples: list[Example] | None, saving: CheckpointConfig
+    recipe: TrainGrpo | Supervised,
+    steps: int | None,
+    examples: list[Example] | None,
+    saving: CheckpointConfig,
 ) -> Schedule:
-    config = recipe.grpo if isinstance(recipe, TrainGrpo) else recipe.config
-    by_rows = isinstance(recipe, Supervised) and recipe.config.batch_unit == "rows"
+    config = _config_of(recipe)
 
     def batches(own: Sequence[Example]) -> int:
-        rows = sum(len(e.pairs or e.rationales or e.responses) for e in own)
-        return math.ceil((rows if by_rows else len(own)) / config.batch_size)
+        units = recipe.batch_units(own) if isinstance(recipe, Supervised) else len(own)
+        return math.ceil(units / config.batch_size)
 
-    steps: int | None = config.steps or None
-    if isinstance(recipe, TrainGrpo):
-        steps = steps or recipe.grpo.budget_steps
-    elif examples is not None:
+    if isinstance(recipe, Supervised) and examples is not None:
         steps = steps or recipe.config.epochs * batches(in_split(examples, "train"))
     if examples is None:
         return Schedule(config, saving, steps, math.ceil(config.eval_prompts / config.batch_size))

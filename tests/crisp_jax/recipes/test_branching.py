@@ -9,6 +9,9 @@ from small_runs import small_config
 import crisp_jax
 from crisp_jax.workdir.rollouts import read_rollouts
 from crisp_jax.workflows import runs
+from crisp_jax.workflows.dry_run import count_run
+from crisp_jax.workflows.planning.schedule import schedules_of
+from crisp_jax.workflows.settings import Settings
 
 SETTINGS = (
     *("stages=rm,sft,calibrate,grpo", "grpo.rewards=rm,length", "grpo.kl_weight=0.1"),
@@ -77,6 +80,25 @@ def test_a_sweeps_branches_go_on_from_one_place_in_the_data_and_the_budget(
     assert prompts(large, 3) == prompts(small, 3, 4) == prompts(trunk, 3, 4)
     assert len(set(prompts(large, 3))) > 2
     assert "by chip-hours" in (tmp_path / "report.html").read_text()
+
+
+def test_plans_and_call_counts_take_only_a_branchs_own_steps(config_for, trunk, tmp_path):
+    def planned(*flags):
+        return schedules_of(Settings(config_for(f"init_from={trunk}@3", *flags)))["grpo"].steps
+
+    assert planned() == 1
+    assert planned("grpo.steps=0", "grpo.responses=28", "grpo.batch_size=4") == 2
+
+    (tmp_path / "own.py").write_text(
+        "def one(completions, **_):\n    return [1] * len(completions)"
+    )
+    reward = f"grpo.rewards=rm,python:{tmp_path}/own.py:one"
+
+    def scored(init_from):
+        (note,) = count_run(config_for(f"init_from={init_from}", reward), tmp_path, "grpo").notes
+        return int(note.partition("up to ")[2].split()[0])
+
+    assert scored(trunk) - scored(f"{trunk}@3") == 3 * 2 * 2
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,12 @@ from crisp_jax import Example, InputError, Sampler, Scorer, Trainer, load_model,
 from crisp_jax.models.chat import EncodedGroup
 from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.recipes.items import Item
-from crisp_jax.recipes.pairs import by_head, in_scenes
+from crisp_jax.recipes.pairs import by_head, count_scenes, in_scenes
 from crisp_jax.rewards.culture_heads import join_prompts, with_named_heads
 from crisp_jax.serving.scoring import ScoreService
 from crisp_jax.workflows import runs
+from crisp_jax.workflows.planning.schedule import schedules_of
+from crisp_jax.workflows.settings import Settings
 
 LIKED = {"Brume": "Bow.", "Japan": "Wait.", "Varn": "Eat."}
 PAIRS = [
@@ -111,6 +113,13 @@ def test_a_prompt_with_very_many_responses_is_joined_in_parts():
     items = [item_of(1, [[i], [i + 1]], [(0, 1)]) for i in range(0, 300, 2)]
     parts = list(in_scenes(items))
     assert [len(part) for part in parts] == [48, 48, 48, 6]
+    assert count_scenes([item.example for item in items]) == 4
+
+
+def test_a_plan_counts_a_question_once_for_all_its_cultures(models, tmp_path):
+    config = config_for(models, tmp_path, "rm.steps=0", "rm.epochs=2", "rm.batch_size=1")
+    questions = {row["prompt"] for row in PAIRS if row["split"] == "train"}
+    assert schedules_of(Settings(config))["rm"].steps == 2 * len(questions)
 
 
 @pytest.mark.parametrize("tied", [True, False])
