@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,43 +13,21 @@ from crisp_jax.models.memory import return_freed_memory
 from crisp_jax.models.model import Model
 from crisp_jax.parallel.programs import Program
 from crisp_jax.sampling import episodes
+from crisp_jax.sampling.admission import Admission
 from crisp_jax.sampling.automaton import TokenRules
 from crisp_jax.sampling.batch import PromptBatch
 from crisp_jax.sampling.batching import Batcher, TokenCounts
-from crisp_jax.sampling.dialogues import Dialogues
 from crisp_jax.sampling.environment import Environment
 from crisp_jax.sampling.format import Format
 from crisp_jax.sampling.open_environment import OpenEnvironment
-from crisp_jax.sampling.prompts import (
-    DEFAULT_MAX_PROMPT_LENGTH,
-    DEFAULT_MAX_TOKENS,
-    AnyPrompt,
-    PromptEncoder,
-    stored_format,
-    stored_settings,
-)
+from crisp_jax.sampling.prompts import AnyPrompt
+from crisp_jax.sampling.queued import QueuedBatch, run_batches
 from crisp_jax.sampling.requests import ResponseId, Turn
 from crisp_jax.sampling.rollout import Completions, EncodedPrompt, Rollout, SamplingParams
 from crisp_jax.sampling.runner import ModelRunner
 from crisp_jax.sampling.sizes import SizeLimits, Sizes, Workload
 from crisp_jax.sampling.streaming import Masks, NewTokens, StreamOptions
 from data_gen.common.errors import InputError
-
-__all__ = ["Sampler", "TokenRules"]
-_log = logging.getLogger(__name__)
-
-
-class _Queued(NamedTuple):
-    """A batch whose requests are in the sampler."""
-
-    batch: PromptBatch
-    ids: list[int]
-    transcripts: episodes.Transcripts | None
-    dialogues: Dialogues | None
-
-    def is_over(self, unfinished: set[int]) -> bool:
-        finished = np.array([request not in unfinished for request in self.ids], bool)
-        return bool(finished.all() or (self.batch.until and self.batch.until(finished)))
 
 
 class Sampler:
@@ -104,26 +81,16 @@ class Sampler:
             raise InputError("This model is a classifier. A sampler needs a language model.")
         if adapters < 1 or (adapters > 1 and not model.decoder.has_adapters):
             raise InputError(f"adapters is {adapters}. It must be 1, or with a lora_rank, more.")
-        self.format, self.runtime, self.adapters = format, model.runtime, adapters
-        self._stored: Mapping[str, Any] = {}
-        self._encoder: PromptEncoder | None = None
-        if model.has_folder:
-            folder = model.folder
-            self.format = format = format or stored_format(folder)
-            self._stored = stored_settings(folder, format.style)
-            self._encoder = PromptEncoder(folder, format)
-            rules = rules or format.token_rules(model.decoder.arch.vocab_size, folder.end_ids)
-        if rules is None:
-            raise ValueError("This model has no tokenizer, so the sampler needs rules=.")
-        self._rules, self._vocab_size = rules, model.decoder.arch.vocab_size
-
+        self._admission = Admission(model, format, rules)
+        self.format, self._rules = self._admission.format, self._admission.rules
+        self.runtime, self.adapters = model.runtime, adapters
         self._runner = ModelRunner(
             model.decoder, self._rules, self.runtime, reserved_bytes, adapters=adapters, int8=int8
         )
         self._batcher, self.decoding = Batcher(self._runner), self._runner.decoding
         self._asked: dict[int, tuple[EncodedPrompt, SamplingParams]] = {}
         self._unreported: dict[int, None] = {}  # The requests that `step` has yet to return.
-        self._next_position, self._has_cut = 0, False
+        self._next_position = 0
         self._workload: Workload | None = None
         self._multi_turn = multi_turn
         self.resize(
@@ -189,17 +156,18 @@ class Sampler:
             max_turns: the most turns that the model takes in an episode.
             pad_to: the arrays are padded with empty groups up to this number.
         """
+        stored = self._admission.stored
         if rationale_budget is None:
-            rationale_budget = self._stored.get("rationale_budget", 0)
+            rationale_budget = stored.get("rationale_budget", 0)
         params = SamplingParams(
             n=n,
-            max_tokens=self._default_max_tokens if max_tokens is None else max_tokens,
+            max_tokens=self._admission.default_max_tokens if max_tokens is None else max_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             repetition_penalty=repetition_penalty,
             rationale_budget=rationale_budget,
-            constrain=self._stored.get("constrain", False) if constrain is None else constrain,
+            constrain=stored.get("constrain", False) if constrain is None else constrain,
         )
         batch = PromptBatch(
             prompts,
@@ -218,8 +186,9 @@ class Sampler:
 
     def sample_together(self, batches: Sequence[PromptBatch]) -> list[Rollout]:
         """Returns a rollout for each batch, as `sample` would, but decodes them all at once."""
+        encode = self._admission.encode
         encoded = [
-            [*(own.begun.prompts if own.begun else ()), *self._encode(own.prompts, own.params)]
+            [*(own.begun.prompts if own.begun else ()), *encode(own.prompts, own.params)]
             for own in batches
         ]
         groups = sum(max(batch.groups, batch.pad_to) for batch in batches)
@@ -228,7 +197,7 @@ class Sampler:
         with contextlib.ExitStack() as stack:
             self._batcher.counts = TokenCounts()
             queued = [self._queue(*pair, stack) for pair in zip(batches, encoded, strict=True)]
-            self._run(queued)
+            run_batches(queued, self._batcher, advance=self._advance, reply=self.reply)
             return [self._result(each) for each in queued]
 
     def add(
@@ -249,7 +218,7 @@ class Sampler:
             adapter: as for `sample`.
             multi_turn: whether a response waits after each turn for `reply`.
         """
-        (encoded,) = self._encode([prompt], params)
+        (encoded,) = self._admission.encode([prompt], params)
         self._make_room([encoded], params, batch_size=None)
         if key is None:
             (key,) = self._runner.group_keys(0, self._take_positions(1))
@@ -335,7 +304,7 @@ class Sampler:
         row = int(self._batcher.requests[response.request].rows[response.number])
         if not self._batcher.requests.table["paused"][row]:
             raise ValueError(f"{response} is not waiting for a reply.")
-        self._check_ids(ids)
+        self._admission.check_ids(ids)
         is_constrained = self._asked[response.request][1].constrain
         least_turn = self._rules.automaton.shortest_output() if is_constrained else 1
         return self._batcher.reply(row, ids, least_turn)
@@ -376,15 +345,14 @@ class Sampler:
         """Replaces the four sizes that `Sampler` takes. There must be no request under way."""
         if self._asked:
             raise RuntimeError("Take or cancel the sampler's requests before you resize it.")
-        self._limits = SizeLimits(
+        limits = SizeLimits(
             max_prompts=max_prompts,
             group_size=group_size,
             max_prompt_length=max_prompt_length,
             max_tokens=max_tokens,
             multi_turn=self._multi_turn,
         )
-        self._is_provisional = True  # The sizes that were not given have seen no request yet.
-        self._set_workload(self._limits.workload(None, max_tokens=self._default_max_tokens))
+        self._set_workload(self._admission.limit_to(limits))
 
     def empty_rollout(
         self, prompts: Sequence[AnyPrompt], params: SamplingParams, *, pad_to: int = 0
@@ -396,7 +364,7 @@ class Sampler:
             params: how its responses are to be drawn.
             pad_to: the arrays are padded with empty groups up to this number.
         """
-        encoded, B = self._encode(prompts, params), max(len(prompts), pad_to)
+        encoded, B = self._admission.encode(prompts, params), max(len(prompts), pad_to)
         self._make_room(encoded, params, batch_size=B)
         shapes = Completions.of(self.runtime.abstract, B, params.n, params.max_tokens)
         lengths, finished = np.zeros((B, params.n), np.int32), np.arange(B) >= len(encoded)
@@ -434,59 +402,15 @@ class Sampler:
         """An estimate of what one chip needs beyond that, while a program runs."""
         return self._runner.scratch_bytes
 
-    @property
-    def _default_max_tokens(self) -> int:
-        stored = self._stored.get("max_response_length")
-        return self._limits.max_tokens or stored or DEFAULT_MAX_TOKENS
-
     def _take_positions(self, count: int) -> np.ndarray:
         self._next_position += count
         return np.arange(self._next_position - count, self._next_position)
 
-    def _encode(self, prompts: Sequence[AnyPrompt], params: SamplingParams) -> list[EncodedPrompt]:
-        stored = self._stored.get("max_prompt_length")
-        longest = self._limits.max_prompt_length or stored or DEFAULT_MAX_PROMPT_LENGTH
-        encoded = []
-        for prompt in prompts:
-            if not isinstance(prompt, EncodedPrompt):
-                if self._encoder is None:
-                    raise ValueError("This model has no tokenizer. Give it an EncodedPrompt.")
-                limit = min(longest, self._encoder.room(params.max_tokens))
-                prompt, is_cut = self._encoder.encode(prompt, limit)
-                if is_cut and not self._has_cut:
-                    self._has_cut = True
-                    _log.warning("A prompt was cut to %d tokens, as any longer one will be.", limit)
-            if not len(prompt.ids):
-                raise InputError("An encoded prompt has no ids. It needs one at least.")
-            self._check_ids(prompt.ids)
-            encoded.append(prompt)
-        return encoded
-
-    def _check_ids(self, ids: Sequence[int]) -> None:
-        if len(ids) and not 0 <= np.min(ids) <= np.max(ids) < self._vocab_size:
-            raise InputError(
-                f"Every id must be from 0 to {self._vocab_size - 1}, the model's last."
-            )
-
     def _make_room(
         self, prompts: Sequence[EncodedPrompt], params: SamplingParams, *, batch_size: int | None
     ) -> None:
-        """Refuses requests that can't be met, and grows the sizes that were not given."""
-        if params.constrain:
-            if self._rules.automaton.min_tokens_to_finish is None:
-                raise InputError("constrain=True keeps JSON valid, so it needs the json format.")
-            if self.format is not None and not self.runtime.planning:
-                automaton = self._rules.automaton
-                self.format.check_room(automaton, params.max_tokens, params.rationale_budget)
-        workload = self._limits.workload(
-            None if self._is_provisional else self._workload,
-            batch_size=batch_size,
-            n=params.n,
-            prompt_length=max((len(prompt.ids) for prompt in prompts), default=1),
-            max_tokens=max(params.max_tokens, self._default_max_tokens),
-            replicas=self.decoding.batch_shards,
-        )
-        self._is_provisional = False
+        replicas = self.decoding.batch_shards
+        workload = self._admission.admit(prompts, params, batch_size=batch_size, replicas=replicas)
         self._set_workload(workload)
 
     def _set_workload(self, workload: Workload) -> None:
@@ -526,21 +450,9 @@ class Sampler:
             self.update_weights({})
         return self._batcher.step(stop_early=stop_early, stream=stream)
 
-    def _go_on_from(
-        self, ids: Sequence[int], begun: Rollout, transcripts: episodes.Transcripts | None
-    ) -> None:
-        """Gives the first of these requests the responses of the `begun` groups."""
-        count = len(begun.prompts)
-        if transcripts is None:
-            ended = jax.device_get(begun.completions.ended)[:count]
-            paused = np.zeros_like(ended)
-        else:
-            ended, paused = episodes.stopped_and_paused(transcripts[:count])
-        self._batcher.go_on_from(ids[:count], begun.completions, ended, paused)
-
     def _queue(
         self, batch: PromptBatch, prompts: Sequence[EncodedPrompt], stack: contextlib.ExitStack
-    ) -> _Queued:
+    ) -> QueuedBatch:
         """Adds a batch's requests, which are removed when `stack` closes."""
         given, environment = batch.positions, batch.environment
         positions = np.asarray(self._take_positions(len(prompts)) if given is None else given, int)
@@ -550,41 +462,12 @@ class Sampler:
         for i, key in enumerate(self._runner.group_keys(batch.seed, positions)):
             limits = None if batch.limits is None else batch.limits[i]
             ids.append(self._add(prompts[i], batch.params, key, limits=limits, **options))
-        transcripts, dialogues = None, None
-        if environment is not None:
-            if self.format is None:
-                raise ValueError("This model has no tokenizer, so it can't take an environment.")
-            if not isinstance(environment, OpenEnvironment):
-                environment = stack.enter_context(OpenEnvironment(environment))
-            transcripts = episodes.start_transcripts(
-                prompts, positions, batch.params.n, batch.begun
-            )
-            by_response = episodes.by_response(ids, transcripts)
-            dialogues = Dialogues(environment, self.format, batch.max_turns, by_response)
-            stack.callback(dialogues.set_aside)
-        if batch.begun is not None and batch.begun.prompts:
-            self._go_on_from(ids, batch.begun, transcripts)
-        return _Queued(batch, ids, transcripts, dialogues)
+        queued = QueuedBatch(batch, ids)
+        queued.open_dialogues(prompts, positions, self.format, stack)
+        queued.restore_begun(self._batcher)
+        return queued
 
-    def _run(self, queued: Sequence[_Queued]) -> None:
-        """Takes steps until each batch has finished, or its `until` says that enough of it has."""
-        talks = [own.dialogues for own in queued if own.dialogues is not None]
-        stop_early = bool(talks) or any(own.batch.until for own in queued)
-        has_decoded = True
-        while True:
-            awaited = next((own for own in talks if own.awaits_replies and not has_decoded), None)
-            for dialogues in talks:
-                episodes.exchange(self._batcher, dialogues, self.reply, wait=dialogues is awaited)
-            unfinished = self._batcher.requests.unfinished()
-            if all(own.is_over(unfinished) for own in queued):
-                return
-            has_decoded = self._advance(stop_early=stop_early)
-            if not has_decoded and not any(own.awaits_replies for own in talks):
-                raise RuntimeError(
-                    "The sampler is full of requests that wait for replies. Answer or cancel them."
-                )
-
-    def _result(self, queued: _Queued) -> Rollout:
+    def _result(self, queued: QueuedBatch) -> Rollout:
         rollout = self._rollout(queued.ids, queued.batch.params, queued.batch.pad_to)
         if queued.transcripts is not None:
             rollout = episodes.with_transcripts(rollout, queued.transcripts)
