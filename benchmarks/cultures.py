@@ -2,10 +2,10 @@
 
     python benchmarks/cultures.py --workdir runs/cultures
 
-The trials share `first_run`'s world and scorers. Each seed has a warm start of its own, and the
-other trials take seed 0's. The same command continues a run that was stopped.
+It runs `first_run`, and then each control from that run's warm start and scorers. The same command
+continues a run that was stopped.
 
-Each figure covers four outputs at temperature 1 for each test scenario.
+Each figure covers eight outputs at temperature 1 for each test scenario.
 """
 
 import argparse
@@ -16,20 +16,17 @@ import random
 from pathlib import Path
 
 import numpy as np
-from ml_collections import ConfigDict
 
 import crisp_jax
 from crisp_jax.data.planted import follows_norm
 from data_gen.records import ScoredScenario, read_records, write_records
 
-SEEDS = {f"seed_{seed}": (f"seed={seed}",) for seed in range(3)}
-CHANGES = {
+TRIALS = {
     "no_ngs": ("grpo.rewards.ngs=0",),
     "not_told": ("policy.reads_culture=False",),
     "shuffled": ("grpo.rewards.ngs=0", "grpo.reward_model={root}/shuffled_labels/rm"),
 }
-TRIALS = SEEDS | CHANGES
-_SAMPLES = 4
+_SAMPLES = 8
 
 
 def measure(policy: Path, scenarios: list[ScoredScenario], *, is_told: bool) -> dict[str, float]:
@@ -64,29 +61,23 @@ def main() -> None:
     parser.add_argument("--trials", nargs="*", choices=list(TRIALS), default=list(TRIALS))
     args = parser.parse_args()
     logging.basicConfig(level="WARNING")
-    root, shared = args.workdir, args.workdir / "scorers"
-    scorers = crisp_jax.load_config("first_run")
-    scorers.stages = ("rm", "ngs", "calibrate")
-    crisp_jax.run_pipeline(scorers, shared)
-    scenarios = read_records(shared / "planted/data", ScoredScenario)
+    root, first = args.workdir, args.workdir / "first_run"
+    crisp_jax.run_pipeline(crisp_jax.load_config("first_run"), first)
+    scenarios = read_records(first / "planted/data", ScoredScenario)
 
     def show(name: str, policy: Path, *, is_told: bool = True) -> None:
         if not (path := root / f"{name}.json").exists():
             path.write_text(json.dumps(measure(policy, scenarios, is_told=is_told)))
         print(name, path.read_text(), flush=True)
 
-    def config_of(name: str) -> ConfigDict:
-        overrides = [override.format(root=root) for override in TRIALS[name]]
-        overrides += ["grpo.eval_prompts=1", f"init_from={shared}"]
-        return crisp_jax.load_config("first_run", overrides)
-
+    show("warm_start", first / "sft")
+    show("first_run", first / "policy")
     for name in args.trials:
-        config, seed = config_of(name), name if name in SEEDS else "seed_0"
-        crisp_jax.train_sft(config_of(seed), root / seed)
-        if name in SEEDS:
-            show(f"{name}_before", root / name / "sft")
-        else:
-            config.policy.model = str(root / seed / "sft")
+        overrides = [override.format(root=root) for override in TRIALS[name]]
+        config = crisp_jax.load_config("first_run", ["grpo.eval_prompts=1", *overrides])
+        config.stages, config.policy.model = ("grpo",), str(first / "sft")
+        config.grpo.reward_model = config.grpo.reward_model or str(first / "rm")
+        config.grpo.ngs_model = str(first / "ngs")
         if name == "shuffled":
             train_on_shuffled_labels(scenarios, root / "shuffled_labels")
         crisp_jax.train_grpo(config, root / name)
