@@ -5,13 +5,17 @@ its config. It may define `CLASSIFIER`, if its classifier's class has another pr
 the config keys that it reads beyond the common ones (by default `hidden_act` and `sliding_window`).
 `ROPE_KEYS` does the same for `rope_parameters`. A config that sets any other key is refused. If
 other keys than the number and the types of layers change when a model is cut down, `cut` says how.
+
+`NEEDS_TRANSFORMERS_5` marks a family that version 4 lacks, and `STORES_EXPERTS_APART` one whose
+files have tensors for each expert. A family named `X_text` is also read from the multimodal models
+of type X.
 """
 
 import copy
 import importlib
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from crisp_jax.models.architecture import Architecture
 from data_gen.common.errors import InputError
@@ -21,6 +25,7 @@ FAMILIES = (
     *("cohere2", "apertus", "qwen3_5_text", "qwen3_5_moe_text"),
     *("gemma4_text", "gemma4_unified_text"),
 )
+Trait = Literal["NEEDS_TRANSFORMERS_5", "STORES_EXPERTS_APART"]
 
 
 def family(model_type: str) -> ModuleType:
@@ -34,6 +39,11 @@ def class_name(model_type: str, *, is_classifier: bool) -> str:
     if is_classifier:
         return f"{getattr(module, 'CLASSIFIER', module.NAME)}ForSequenceClassification"
     return f"{module.NAME}ForCausalLM"
+
+
+def has_trait(model_type: str, trait: Trait) -> bool:
+    """Returns whether a family's module sets this flag."""
+    return getattr(family(model_type), trait, False)
 
 
 def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from crisp_jax.models.architecture import Architecture, AttentionKind, Experts
 from crisp_jax.models.families.standard import FULL, Config, attention_kind, require, standard
 
 NAME = "Gemma4"
+NEEDS_TRANSFORMERS_5 = True
 KEYS = {
     *("hidden_activation", "sliding_window", "final_logit_softcapping", "attention_k_eq_v"),
     *("per_layer_config", "global_head_dim", "num_global_key_value_heads"),

@@ -5,6 +5,7 @@ from crisp_jax.models.families import gemma4_text
 from crisp_jax.models.families.standard import Config, require
 
 NAME = "Gemma4Unified"
+NEEDS_TRANSFORMERS_5 = True
 KEYS = gemma4_text.KEYS
 cut = gemma4_text.cut
 

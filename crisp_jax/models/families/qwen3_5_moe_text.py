@@ -7,6 +7,7 @@ from crisp_jax.models.families import qwen3_5_text
 from crisp_jax.models.families.standard import Config
 
 NAME = "Qwen3_5Moe"
+NEEDS_TRANSFORMERS_5 = True
 KEYS = qwen3_5_text.KEYS | {
     *("num_experts", "num_experts_per_tok"),
     *("moe_intermediate_size", "shared_expert_intermediate_size"),

@@ -4,6 +4,7 @@ from crisp_jax.models.architecture import Architecture, DeltaNetKind, MixerKind
 from crisp_jax.models.families.standard import FULL, Config, attention_kind, require, standard
 
 NAME = "Qwen3_5"
+NEEDS_TRANSFORMERS_5 = True
 CLASSIFIER = "Qwen3_5Text"
 _ALWAYS = {"attn_output_gate": True, "output_gate_type": "swish", "mamba_ssm_dtype": "float32"}
 KEYS = {

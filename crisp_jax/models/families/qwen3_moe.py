@@ -7,6 +7,7 @@ from crisp_jax.models.families import qwen3
 from crisp_jax.models.families.standard import Config
 
 NAME = "Qwen3Moe"
+STORES_EXPERTS_APART = True
 KEYS = qwen3.KEYS | {
     *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
     *("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"),

@@ -13,7 +13,7 @@ from etils import epath
 
 from crisp_jax.models.chat import Chat
 from crisp_jax.models.decoder import Decoder, Tuning
-from crisp_jax.models.families import cut_config, read_architecture, with_defaults
+from crisp_jax.models.families import cut_config, has_trait, read_architecture, with_defaults
 from crisp_jax.models.families.keys import is_inert, unimplemented_keys
 from crisp_jax.models.io.adapters import Adapter
 from crisp_jax.models.io.generation import GENERATION_FILE, Generation
@@ -305,7 +305,7 @@ class ModelFolder:
             model,
             dtype=dtype,
             source_layers=self.arch.layers,
-            fuses_experts=self.config["model_type"] != "qwen3_moe",
+            fuses_experts=not has_trait(self.config["model_type"], "STORES_EXPERTS_APART"),
             # PEFT can't stack adapters, so an adapter trained on another one names no base.
             adapter_base=None if self._has_adapter else base,
             is_multimodal=self.is_multimodal,

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from crisp_jax.models.families import FAMILIES
+
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
 _FUSED = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)")
 _SCALARS = ".act_fn.beta", ".act_fn.eps"  # Ours have the shape [1], as no weight lacks an axis.
@@ -16,7 +18,6 @@ OTHER_PARTS = (
     "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|"
     "vision_embedder|mtp"
 )
-_MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"
 # transformers' text model reads none of these from the outer config.
 _OUTER_KEY = re.compile(
     r"(text|vision|audio)_config|(mm|vision_soft)_tokens_per_image|hidden_size|language_model_only"
@@ -26,7 +27,7 @@ _OUTER_KEY = re.compile(
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
     """Returns whether the model has parts for images or sound. We leave those out."""
-    return config.get("model_type") in _MULTIMODAL
+    return f"{config.get('model_type')}_text" in FAMILIES
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from crisp_jax.models.families import has_trait
 from crisp_jax.workdir.files import read_json, write_json
 
 
@@ -17,7 +18,7 @@ def config_for_both(config: dict[str, Any], unread: Collection[str] = ()) -> dic
     """
     from transformers import AutoConfig
 
-    if config["model_type"].startswith(("qwen3_5", "gemma4")):  # Version 4 lacks these families.
+    if has_trait(config["model_type"], "NEEDS_TRANSFORMERS_5"):
         return config
     rope = dict(AutoConfig.for_model(**config).to_dict()["rope_parameters"])
     older = {}
