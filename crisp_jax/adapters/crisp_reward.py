@@ -44,8 +44,9 @@ class CrispReward:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.model = load_classifier(name, dtype="auto")
         self.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
-        if self.model.config.pad_token_id is None or self.notes:
-            self.model.config.pad_token_id = self.tokenizer.pad_token_id
+        text_config = self.model.config.get_text_config()
+        if text_config.pad_token_id is None or self.notes:
+            text_config.pad_token_id = self.tokenizer.pad_token_id
         self.is_ngs, self.batch_size = self.model.config.num_labels == 2, batch_size
         self.__name__ = "crisp_ngs" if self.is_ngs else "crisp_reward"  # TRL logs it so.
         added = self.tokenizer.added_tokens_decoder.values()
@@ -169,7 +170,8 @@ def load_classifier(name: str, **options: Any) -> Any:
 def split_output(completion: Text) -> tuple[str, str]:
     """Returns the reasoning and the answer of plain text, a think block or the paper's JSON."""
     message = {"content": completion} if isinstance(completion, str) else completion[-1]
-    thought, closed, answer = (message.get("content") or "").rpartition("</think>")
+    text = re.sub(r"<\|channel>(thought\n)?", "<think>", message.get("content") or "")  # Gemma 4.
+    thought, closed, answer = text.replace("<channel|>", "</think>").rpartition("</think>")
     if not closed and answer.lstrip().startswith("<think>"):  # It never finished thinking.
         return "", ""
     thought = message.get("reasoning_content") or thought.replace("<think>", "", 1)

@@ -229,18 +229,15 @@ class Chat:
             ids = ids[:-1]
         return ids
 
-    @functools.cached_property
+    @property
     def reply_gap(self) -> str:
         """The spaces that the template writes before a reply, which join its first token."""
-        before = self.render("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[0]
-        return before[len(before.rstrip(" ")) :]
+        return self.before_reply[len(self.before_reply.rstrip(" ")) :]
 
     @functools.cached_property
-    def unprompted_opening(self) -> str:
-        """The control token between the generation prompt and every reply, if there is one."""
-        before = self.render("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[0]
-        between = before.removeprefix(self.render("?"))
-        return between if self._markers.fullmatch(between) and between not in THINK_TAGS else ""
+    def before_reply(self) -> str:
+        """The text of a finished exchange, up to its reply."""
+        return self.render("?", _PLACEHOLDER).rpartition(_PLACEHOLDER)[0]
 
     def scoring_prompt(self, prompt: Prompt) -> list[int]:
         """Returns the ids of a finished exchange, up to where its reply starts.

@@ -69,11 +69,12 @@ def token_log_probs(
     top_k: int = 0,
     top_p: float = 1.0,
     allowed: Allowed | None = None,
+    suppressed_ids: tuple[int, ...] = (),
 ) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
     """Returns the log-probability and the entropy at each response token, and 0 elsewhere.
 
-    Both are those of the distribution that was sampled: it is limited to the `allowed` tokens, if
-    given, and then to those that top-k and top-p keep.
+    Both are those of the distribution that was sampled: it is limited to the tokens that are
+    `allowed` and not suppressed, and then to those that top-k and top-p keep.
     """
     hidden = hidden_states(model, pack, runtime)
     # Response tokens move to the front of their row, so that only their logits are computed.
@@ -83,7 +84,7 @@ def token_log_probs(
     hidden = jnp.take_along_axis(hidden, sources[..., None], axis=1, mode="promise_in_bounds")
     count = pack.in_response.sum(1).max()
     allowed = allowed.at(to_front) if allowed else None
-    scaling = Scaling(temperature, top_k, top_p, model.arch.logit_cap)
+    scaling = Scaling(temperature, top_k, top_p, model.arch.logit_cap, suppressed_ids)
     results = chunked_log_probs(
         hidden, targets, count, model.unembedding, scaling, runtime, allowed
     )

@@ -1,7 +1,7 @@
 """Computes log-probabilities from hidden states, with only a chunk of the logits in memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -39,6 +39,7 @@ class Scaling(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     cap: float = 0.0
+    suppressed_ids: tuple[int, ...] = ()
 
     @property
     def truncates(self) -> bool:
@@ -54,6 +55,13 @@ def to_logits(
     """Returns f32 logits, soft-capped at `cap` unless that is 0."""
     logits = project(hidden, unembedding, runtime, dtype="float32")
     return runtime.constrain(capped(logits, cap), "batch", None, "vocab")
+
+
+def suppress(logits: Float[Array, "N T V"], ids: Sequence[int]) -> Float[Array, "N T V"]:
+    """Returns the logits with these tokens masked, as transformers' `suppress_tokens` does."""
+    if not len(ids):
+        return logits
+    return jnp.where(jnp.isin(jnp.arange(logits.shape[-1]), jnp.asarray(ids)), _MASKED, logits)
 
 
 def chunked_log_probs(
@@ -152,6 +160,7 @@ def _log_probs_and_residuals(
 
     def visit(results: tuple, take: Callable, put: Callable) -> tuple:
         logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
+        logits = suppress(logits, scaling.suppressed_ids)
         logits = allowed.at(take).mask(logits) if allowed else logits
         top = logits.max(-1)
         shifted = logits - top[..., None]
@@ -198,6 +207,7 @@ def _backward(
 
     def visit(sums: tuple[Array, Array], take: Callable, put: Callable) -> tuple[Array, Array]:
         logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
+        logits = suppress(logits, scaling.suppressed_ids)
         logits = allowed.at(take).mask(logits) if allowed else logits
         log_p = logits - take(normaliser)[..., None]
         p, d_logits = jnp.exp(log_p), jnp.zeros(())

@@ -35,7 +35,7 @@ class Microbatch:
         completions: for a rollout, the [B, G, R] arrays of all its responses, even those that are
             in other microbatches.
         allowed: under a constraint, the tokens that the sampler could choose from.
-        temperature, top_k, top_p: those that the rollout was sampled with.
+        temperature, top_k, top_p, suppressed_ids: those that the rollout was sampled with.
     """
 
     pack: Pack
@@ -45,6 +45,7 @@ class Microbatch:
     temperature: float = _static(1.0)
     top_k: int = _static(0)
     top_p: float = _static(1.0)
+    suppressed_ids: tuple[int, ...] = _static(())
 
     @property
     def mask(self) -> Bool[Array, "N T"]:
@@ -80,6 +81,7 @@ class Microbatch:
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
+            suppressed_ids=self.suppressed_ids,
             allowed=None if self.allowed is None else self.allowed.at(self.read),
         )
 

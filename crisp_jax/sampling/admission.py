@@ -38,10 +38,13 @@ class Admission:
         self.stored: Mapping[str, Any] = {}
         self._encoder: PromptEncoder | None = None
         if model.has_folder:
-            format = format or stored_format(model.folder)
-            self.stored = stored_settings(model.folder, format.style)
-            self._encoder = PromptEncoder(model.folder, format)
-            rules = rules or format.token_rules(self._vocab_size, model.folder.end_ids)
+            folder = model.folder
+            format = format or stored_format(folder)
+            self.stored = stored_settings(folder, format.style)
+            self._encoder = PromptEncoder(folder, format)
+            rules = rules or format.token_rules(
+                self._vocab_size, folder.end_ids, folder.suppressed_ids
+            )
         if rules is None:
             raise ValueError("This model has no tokenizer, so the sampler needs rules=.")
         self.format, self.rules, self._has_cut = format, rules, False

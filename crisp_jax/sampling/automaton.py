@@ -77,11 +77,13 @@ class TokenRules(NamedTuple):
         end_ids: the tokens that end a turn.
         separator_ids: what the sampler writes when a rationale's budget runs out.
         automaton: follows the format.
+        suppressed_ids: control tokens that are never drawn.
     """
 
     end_ids: Sequence[int]
     separator_ids: Sequence[int]
     automaton: Automaton
+    suppressed_ids: Sequence[int] = ()
 
 
 def between_turns(

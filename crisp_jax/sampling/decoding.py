@@ -12,7 +12,7 @@ from crisp_jax.data.tokens import Tokens
 from crisp_jax.models.architecture import CacheKind
 from crisp_jax.models.decoder import Decoder, Place
 from crisp_jax.models.layers import Mix
-from crisp_jax.models.logits import to_logits
+from crisp_jax.models.logits import suppress, to_logits
 from crisp_jax.models.many_adapters import choosing_adapters
 from crisp_jax.parallel.runtime import Runtime
 from crisp_jax.sampling import choice
@@ -134,7 +134,7 @@ def burst(
         cache = [None if old is None else new for old, new in zip(cache, kept, strict=True)]
         logits = to_logits(hidden, weights.unembedding, decoding, weights.arch.logit_cap)
         so_far = Tokens(drawn.ids, state.length - slots.state.length)
-        allowed = guidance.masked(logits) if guidance else logits
+        allowed = suppress(guidance.masked(logits) if guidance else logits, rules.suppressed_ids)
         unnormalised = _distribution(allowed, state, so_far, slots, in_use, rules, decoding)
         unnormalised = decoding.constrain(unnormalised, "batch", None, "vocab")
         after, log_probs = _next_token(unnormalised, state, slots, in_use, rules, decoding)

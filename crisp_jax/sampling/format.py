@@ -13,7 +13,7 @@ from crisp_jax.models.control_tokens import THINK_TAGS
 from crisp_jax.models.cuts import as_turns, cut_to_fit
 from crisp_jax.sampling import json_output
 from crisp_jax.sampling.automaton import NEVER, Automaton, TokenRules, distances, over_tokens
-from crisp_jax.sampling.thinking import USUAL_BLOCK, can_think, own_block
+from crisp_jax.sampling.thinking import USUAL_BLOCK, can_think, generation_prompt, own_block
 from data_gen.common.errors import InputError, check_choice
 
 _LAST_TURN = "SLOTFORTURN"
@@ -105,8 +105,7 @@ class Format:
 
     def _prompt_text(self, prompt: Prompt) -> str:
         turns = instructed(prompt, self.instruction, self.style)
-        text = self.chat.render(turns, enable_thinking=self._enables_thinking)
-        text += self.chat.unprompted_opening
+        text = generation_prompt(self.chat, turns, enable_thinking=self._enables_thinking)
         is_open = text.rstrip().endswith("<think>")
         if self.thinks and not is_open:
             text += self._block.opening
@@ -206,10 +205,12 @@ class Format:
         to_finish = distances(moves, machine.finished)[moves][:, kinds] if constrain else None
         return Automaton(kinds, moves, machine.thinks, to_finish)  # type: ignore[arg-type]
 
-    def token_rules(self, vocab_size: int, end_ids: Sequence[int]) -> TokenRules:
+    def token_rules(
+        self, vocab_size: int, end_ids: Sequence[int], suppressed_ids: Sequence[int] = ()
+    ) -> TokenRules:
         """Returns what the sampler needs to write in this format, constrained or not."""
         automaton = self.automaton(vocab_size, end_ids, constrain=True)
-        return TokenRules(end_ids, self.separator_ids, automaton)
+        return TokenRules(end_ids, self.separator_ids, automaton, suppressed_ids)
 
     def check_room(self, automaton: Automaton, max_tokens: int, rationale_budget: int) -> None:
         """Refuses a limit within which a constrained policy can't write any valid output."""

@@ -63,7 +63,9 @@ class Generator:
         self._stored = stored_settings(folder, style)
         constrain = self._stored.get("constrain", False) if constrain is None else constrain
         self._constrain = constrain and self.format.style == "json"
-        self._rules = self.format.token_rules(self.model.arch.vocab_size, folder.end_ids)
+        self._rules = self.format.token_rules(
+            self.model.arch.vocab_size, folder.end_ids, folder.suppressed_ids
+        )
         self._encoder = PromptEncoder(folder, self.format)
         self.cultures = self._encoder.cultures
         self._is_sized = False

@@ -105,6 +105,7 @@ class Rollout:
         automaton: follows that format over ids, on the devices.
         runtime: the mesh that the arrays are on.
         end_ids: the tokens that end a turn.
+        suppressed_ids: the tokens that the model's generation config keeps from being drawn.
         transcripts: for episodes, what was said in each, by real group and then by response.
         metrics: what sampling cost: `drawn_tokens`, `rebuilt_tokens` (whose cache had to be
             computed again), `decoding_steps` and `idle_slot_share`. The last two are of all
@@ -123,6 +124,7 @@ class Rollout:
     end_ids: tuple[int, ...] = ()
     transcripts: Sequence[Sequence[Transcript]] | None = None
     metrics: Metrics = dataclasses.field(default_factory=Metrics)
+    suppressed_ids: tuple[int, ...] = ()
 
     def outputs(self) -> list[list[Output]]:
         """Returns the text of every response, by group. The ids are read from the devices once.

@@ -92,9 +92,9 @@ class ModelRunner:
         weight_count = sum(x.size for x in jax.tree.leaves(model))
         self.runtime, self.decoding = runtime, runtime.for_decoding(weight_count)
         decoding = self.decoding
-        end_ids, separator_ids = np.array(rules.end_ids, int), np.array(rules.separator_ids, int)
-        on_host = rules._replace(end_ids=end_ids, separator_ids=separator_ids)  # type: ignore[arg-type]
-        self.rules = runtime.replicate(on_host)
+        lists = "end_ids", "separator_ids", "suppressed_ids"
+        arrays = {name: np.array(getattr(rules, name), int) for name in lists}
+        self.rules = runtime.replicate(rules._replace(**arrays))  # type: ignore[arg-type]
         self._model_shapes = jax.tree.map(_shape_of, model)
         self._adapters, self._frozen = adapters, split_trained(model)[1]
         params, frozen = split_trained(self._model_shapes)

@@ -500,4 +500,5 @@ class Sampler:
             automaton=automaton,
             runtime=self.runtime,
             end_ids=tuple(self._rules.end_ids),
+            suppressed_ids=tuple(self._rules.suppressed_ids),
         )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from crisp_jax.models.chat import Chat
+from crisp_jax.models.chat import Chat, Prompt
 
 
 class ThinkBlock(NamedTuple):
@@ -16,6 +16,7 @@ class ThinkBlock(NamedTuple):
 
 USUAL_BLOCK = ThinkBlock("<think>", "</think>", "<think>\n", "\n</think>\n\n")
 _GEMMAS_BLOCK = ThinkBlock("<|channel>", "<channel|>", "<|channel>thought\n", "<channel|>")
+_COHERES_OPENING = "<|START_RESPONSE|>"
 
 
 def own_block(chat: Chat) -> ThinkBlock | None:
@@ -30,6 +31,15 @@ def own_block(chat: Chat) -> ThinkBlock | None:
         return _GEMMAS_BLOCK
     is_r1 = "<｜Assistant｜>" in asked and USUAL_BLOCK.closing_tag in template
     return USUAL_BLOCK if is_r1 or USUAL_BLOCK.opening_tag in asked else None
+
+
+def generation_prompt(chat: Chat, prompt: Prompt, *, enable_thinking: bool) -> str:
+    """Returns the templated text after which the model writes its thinking or its answer."""
+    if not chat.before_reply.endswith(_COHERES_OPENING):
+        return chat.render(prompt, enable_thinking=enable_thinking)
+    # Some of Cohere's templates leave this token to the model, or call the switch `reasoning`.
+    text = chat.render(prompt, enable_thinking=False, reasoning=False)
+    return text.removesuffix(_COHERES_OPENING) + _COHERES_OPENING
 
 
 def can_think(chat: Chat) -> bool:

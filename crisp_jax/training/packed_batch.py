@@ -138,6 +138,7 @@ def _rollout_microbatches(rollout: Rollout, packs: Sequence[Pack]) -> list[Micro
             temperature=params.temperature or 1.0,  # Greedy tokens have the plain log-probability.
             top_k=params.top_k if params.temperature else 0,
             top_p=params.top_p if params.temperature else 1.0,
+            suppressed_ids=rollout.suppressed_ids,
         )
         for pack in packs
     ]

@@ -1,8 +1,8 @@
 """Copies a model out of its workdir, with its calibration and without checkpoints or logs.
 
 Merging adapters into bfloat16 can round part of a small update away, and the export says how much.
-Whoever loads a reward model's adapter in transformers must set the model's `config.pad_token_id` to
-the exported tokenizer's.
+Whoever loads a reward model's adapter in transformers must set the `pad_token_id` of the model's
+`config.get_text_config()` to the exported tokenizer's.
 """
 
 import dataclasses

@@ -13,6 +13,8 @@ from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.report.counts import count_of
 from crisp_jax.rewards.calibration import Calibration
 from crisp_jax.sampling.format import instructed
+from crisp_jax.sampling.prompts import stored_format
+from crisp_jax.sampling.thinking import own_block
 from crisp_jax.workdir.files import as_path, write_text
 from crisp_jax.workdir.record import read_record
 
@@ -57,6 +59,9 @@ def write_card(
         steps=record.step if record else 0,
         figures=figures,
         question=_sample_question(source),
+        thinks=stored_format(source).thinks
+        if not source.labels and own_block(source.chat)
+        else None,
     )
     write_text(target / "README.md", card)
     if source.labels:

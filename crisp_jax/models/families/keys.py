@@ -40,6 +40,7 @@ TOKEN_RULES = frozenset(
 _INERT = {
     *("dtype", "torch_dtype", "use_bfloat16", "transformers_version", "transformers.js_config"),
     *("name_or_path", "model_name", "tokenizer_class", "unsloth_fixed", "unsloth_version"),
+    "unsloth_fixed_mtp",
     *("initializer_range", "pretraining_tp", "gradient_checkpointing", "finetuning_task"),
     *("attention_dropout", "router_aux_loss_coef", "output_router_logits", "label2id"),
     *("use_cache", "cache_implementation", "attn_implementation", "use_flash_attention_2"),

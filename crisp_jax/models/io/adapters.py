@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from etils import epath
@@ -22,7 +22,7 @@ KEPT_FOLDER = "kept_adapter"  # The subfolder for earlier runs' adapters, joined
 _KNOWN_KEYS = {
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "auto_mapping"),
     *("lora_alpha", "use_rslora", "ensure_weight_tying", "modules_to_save", "revision"),
-    "alpha_pattern",
+    *("alpha_pattern", "lora_B_layout", "unsloth_fused_expert_lora"),
     # These can be read off the tensors.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
     *("layers_pattern", "bias", "target_parameters"),
@@ -46,6 +46,16 @@ class Adapter(BaseModel):
     use_rslora: bool = False
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
+    # Unsloth's. It has stored the experts' B in two orders, of which the first is PEFT's.
+    lora_B_layout: Literal["rank_major", "grouped_by_expert"] | None = None
+    unsloth_fused_expert_lora: dict[str, Any] | None = None
+    auto_mapping: dict[str, Any] | None = None
+
+    @property
+    def unties_embeddings(self) -> bool:
+        """Whether PEFT trained a copy of the embeddings or the head, apart from the other."""
+        copied = re.search("embed_tokens|lm_head", str(self.modules_to_save))
+        return bool(copied) and not self.ensure_weight_tying
 
     @classmethod
     def in_folder(cls, folder: epath.PathLike) -> "Adapter | None":
@@ -72,11 +82,20 @@ class Adapter(BaseModel):
     ) -> dict:
         """Returns the `base` tensors, with the adapter's `own` merged in or put in their place."""
         own = layouts.text_tensors({name.removeprefix(_PREFIX): t for name, t in own.items()})
-        own, stored_as = expert_adapters.unfused(layouts.with_experts_stacked(own), base)
+        by_expert = self.lora_B_layout == "grouped_by_expert"
+        own, stored_as = expert_adapters.unfused(
+            layouts.with_experts_stacked(own), base, by_expert=by_expert
+        )
+        is_unsloths = self.unsloth_fused_expert_lora or "unsloth_fixed" in (self.auto_mapping or ())
+        if stored_as and is_unsloths and not self.lora_B_layout:
+            raise InputError(
+                f"The adapter in {folder} doesn't say how its experts' lora_B is ordered, and "
+                "Unsloth has used two orders. Merge it with the Unsloth that trained it, or set "
+                'lora_B_layout in its adapter_config.json to "rank_major" or "grouped_by_expert".'
+            )
         replaced = {n.replace(".base_layer.", "."): t for n, t in own.items() if "lora_" not in n}
         tensors = {**base, **replaced}
-        # PEFT trains a copy of the embeddings, and a head that was tied to them keeps the old ones.
-        if "embed_tokens" in str(self.modules_to_save) and not self.ensure_weight_tying:
+        if self.unties_embeddings:  # A head that was tied, and not copied, keeps the old ones.
             tensors.setdefault("lm_head.weight", base["model.embed_tokens.weight"])
         for name, a in own.items():
             target = re.sub(r"\.lora_[AB]\.", ".", name)
@@ -84,10 +103,7 @@ class Adapter(BaseModel):
                 b, weight = own.get(name.replace(".lora_A.", ".lora_B.")), tensors.get(target)
                 rank, columns = a.get_shape()[-2:]
                 if not (b and weight and weight.get_shape() == [*b.get_shape()[:-1], columns]):
-                    raise InputError(
-                        f"The adapter in {folder} changes {target}, which its base model lacks in "
-                        "that shape. Correct base_model_name_or_path in its adapter_config.json."
-                    )
+                    raise _misfit(folder, target, is_fused=target in stored_as)
                 module, rank = stored_as.get(target, (target.removesuffix(".weight"), rank))
                 scale = self._alpha(module) / (rank**0.5 if self.use_rslora else rank)
                 tensors[target] = Merged(weight, a, b, scale)
@@ -152,6 +168,14 @@ def move_into_multimodal(folder: epath.Path) -> None:
         "exclude_modules": rf".*({layouts.OTHER_PARTS})\..*"
     }
     write_json(folder / CONFIG_FILE, config)
+
+
+def _misfit(folder: epath.PathLike, target: str, *, is_fused: bool) -> InputError:
+    older = " If PEFT 0.18 made it, merge it with that release, whose layout of experts differs."
+    return InputError(
+        f"The adapter in {folder} changes {target}, which its base model lacks in that shape. "
+        f"Correct base_model_name_or_path in its adapter_config.json.{older if is_fused else ''}"
+    )
 
 
 def unmergeable(folder: epath.PathLike, feature: str) -> InputError:

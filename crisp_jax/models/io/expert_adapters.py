@@ -39,12 +39,13 @@ def expert_modules(tensors: Mapping[str, np.ndarray]) -> list[str]:
 
 
 def unfused(
-    own: Mapping[str, Any], base: Mapping[str, Any]
+    own: Mapping[str, Any], base: Mapping[str, Any], *, by_expert: bool = False
 ) -> tuple[dict[str, Any], dict[str, tuple[str, int]]]:
     """Returns a PEFT adapter's tensors, with those of fused experts in our layout.
 
     The second result has the stored parameter's name and rank for each weight that those change,
-    since its scale depends on them. Ranks that a projection doesn't use are left out.
+    since its scale depends on them. Ranks that a projection doesn't use are left out. With
+    `by_expert`, B is stored as [O, E r].
     """
     result, stored_as = dict(own), {}
     for found in filter(None, map(_STORED_A.fullmatch, own)):
@@ -53,7 +54,9 @@ def unfused(
             continue
         E, *down_shape = base[f"{stem}down_proj.weight"].get_shape()
         a, b = (result.pop(name)[:].astype(np.float32) for name in (found[0], name_b))
-        a, b = a.reshape(E, -1, a.shape[-1]), b.reshape(len(b), -1, E).transpose(2, 0, 1)
+        a = a.reshape(E, -1, a.shape[-1])
+        b = b.reshape(len(b), E, -1) if by_expert else b.reshape(len(b), -1, E).mT
+        b = b.swapaxes(0, 1)
         parts = ("down",) if [b.shape[1], a.shape[2]] == down_shape else ("gate", "up")
         for part, rows in zip(parts, np.array_split(b, len(parts), axis=1), strict=True):
             used = np.flatnonzero(rows.any((0, 1))).tolist() or [0]

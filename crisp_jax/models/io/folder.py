@@ -76,12 +76,17 @@ class ModelFolder:
         self.resumes_first_release = False  # True while continuing a stage of the first release.
         if adapter and adapter.task_type == "SEQ_CLS":  # `labels` reads its head's shape.
             self.config |= {"architectures": ["ForSequenceClassification"]} if self.config else {}
+        elif adapter and adapter.unties_embeddings and self.config:
+            self.config |= {"tie_word_embeddings": False}
         if "model_type" not in self.config:
             raise InputError(
                 f"{self.name} holds no config.json with a model_type. Give a model's folder, such "
                 "as WORKDIR/rm or WORKDIR/policy once that stage has finished."
             )
-        self.arch = read_architecture(self.config, self.name)
+        of_adapter = f"{self._base}, the base_model_name_or_path of {self.name},"
+        self.arch = read_architecture(
+            self.config, self.name if self._base == self.name else of_adapter
+        )
         self.notes = read_notes(self.path)
         self._refuse_unimplemented(
             "config.json", unimplemented_keys(self.config, with_defaults(self.config))
@@ -132,9 +137,9 @@ class ModelFolder:
         """A hash of everything but the weights that decides the model's outputs.
 
         It covers the tokenizer, the chat template with its date, the config keys that affect the
-        computation, the end tokens and crisp.json. `files.fingerprint` covers the weights. Runs
-        store it, so it hashes the files' own contents, and nothing that a library derives from
-        them.
+        computation, the end tokens, the suppressed ones and crisp.json. `files.fingerprint` covers
+        the weights. Runs store it, so it hashes the files' own contents, and nothing that a library
+        derives from them.
         """
         parts = [
             tokenizer_hashes(self._tokenizer_path),
@@ -142,6 +147,7 @@ class ModelFolder:
             {key: value for key, value in self.config.items() if not is_inert(key)},
             self.generation.end_ids,
             {key: value for key, value in self.notes.items() if key not in ("version", "cultures")},
+            *self.suppressed_ids,
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -238,7 +244,10 @@ class ModelFolder:
         All sampling reads this, so it also refuses generation settings that our sampler can't
         follow.
         """
-        self._refuse_unimplemented(f"{GENERATION_FILE} or config.json", self.generation.token_rules)
+        rules = self.generation.token_rules
+        if self.suppressed_ids:
+            del rules["suppress_tokens"]
+        self._refuse_unimplemented(f"{GENERATION_FILE} or config.json", rules)
         closing = [i for i in self.chat.reply_suffix if i in self.chat.control_ids][:1]
         named = [*closing, self.chat.tokenizer.eos_token_id, *self.generation.end_ids]
         if found := [i for i in named if i is not None and i < self.arch.vocab_size]:
@@ -247,6 +256,18 @@ class ModelFolder:
             f"{self.name} names no end token that its weights have. Set eos_token_id in its "
             f"{GENERATION_FILE}."
         )
+
+    @property
+    def suppressed_ids(self) -> tuple[int, ...]:
+        """The tokens that are never sampled, such as Gemma 4's for images and sound.
+
+        Only control tokens can be, since a format or a constraint may need any other.
+        """
+        ids = self.generation.token_rules.get("suppress_tokens")
+        if not isinstance(ids, list) or trained_by_first_release(self.notes):
+            return ()
+        spare = self.chat.control_ids - {*self.chat.reply_suffix, *self.generation.end_ids}
+        return tuple(ids) if all(isinstance(i, int) and i in spare for i in ids) else ()
 
     def load(
         self,
@@ -317,7 +338,11 @@ class ModelFolder:
     ) -> None:
         if model.score is None:
             write_generation_config(
-                folder, self.generation, source_config=self.config, end_ids=self.end_ids
+                folder,
+                self.generation,
+                source_config=self.config,
+                end_ids=self.end_ids,
+                suppressed_ids=self.suppressed_ids,
             )
         write_description(
             folder,

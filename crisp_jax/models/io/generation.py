@@ -15,6 +15,14 @@ _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_pe
 
 class _Ends(BaseModel):
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
+    text_config: "_Ends | None" = None
+
+    @property
+    def ids(self) -> int | list[int] | None:
+        """A multimodal model's are its text model's, unless it names its own."""
+        if self.eos_token_id is None and self.text_config:
+            return self.text_config.ids
+        return self.eos_token_id
 
 
 class Generation:
@@ -33,13 +41,13 @@ class Generation:
     @property
     def end_ids(self) -> list[int]:
         """Every `eos_token_id` in any of the files."""
-        named = (parse(path, found, _Ends).eos_token_id for path, found in self._files.items())
+        named = (parse(path, found, _Ends).ids for path, found in self._files.items())
         lists = (ids if isinstance(ids, list) else [ids] for ids in named)
         return [i for ids in lists for i in ids if i is not None]
 
     @property
     def token_rules(self) -> dict[str, Any]:
-        """The settings that ban, force or stop at tokens, none of which our sampler follows."""
+        """The settings that ban, force or stop at tokens."""
         stated: Mapping[str, Any] = {k: v for own in self._files.values() for k, v in own.items()}
         return {k: v for k, v in stated.items() if k in TOKEN_RULES and _is_set(k, v)}
 

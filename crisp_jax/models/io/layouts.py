@@ -12,7 +12,8 @@ from crisp_jax.models.families import FAMILIES
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
 _FUSED = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)")
 _SCALARS = ".act_fn.beta", ".act_fn.eps"  # Ours have the shape [1], as no weight lacks an axis.
-_TEXT = re.compile(r"^(language_model\.|model\.language_model\.)")
+# Some trainers repeat the text model's prefix each time that they save it.
+_TEXT = re.compile(r"^(language_model\.|model\.(language_model\.)+)")
 # The modules for images and sound, and Qwen3.5's head for drafting tokens.
 OTHER_PARTS = (
     "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|"
@@ -53,7 +54,7 @@ def text_tensors(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the tensors without the vision tower's, under a text-only model's names."""
     kept = {}
     for name, tensor in tensors.items():
-        if not re.match(rf"(model\.)?({OTHER_PARTS})\.", name):
+        if not re.match(rf"(model\.(language_model\.)*)?({OTHER_PARTS})\.", name):
             text_name = _TEXT.sub(lambda found: "model." * found[0].startswith("model."), name)
             kept[text_name] = _Scalar(tensor) if name.endswith(_SCALARS) else tensor
     return kept

@@ -67,10 +67,13 @@ def write_generation_config(
     *,
     source_config: Mapping[str, Any],
     end_ids: Sequence[int],
+    suppressed_ids: Sequence[int],
 ) -> None:
     """Writes a language model's generation_config.json, with every token that ends a turn."""
     ignored = _ignored_keys(source_config)
     settings = {key: value for key, value in generation.settings.items() if key not in ignored}
+    if suppressed_ids:
+        settings["suppress_tokens"] = list(suppressed_ids)
     write_json(folder / GENERATION_FILE, settings | {"eos_token_id": list(end_ids)})
 
 
@@ -105,6 +108,7 @@ def write_description(
         names = _LABEL_NAMES.get(labels) or [*_LABEL_NAMES[1], *notes["heads"]]
         config["id2label"] = dict(enumerate(names))
         config["label2id"] = {name: i for i, name in enumerate(names)}
+        config["use_cache"] = False  # transformers can't make one for recurrent layers alone.
         pad_id = _classifier_pad_id(chat, source_pad_id, model.arch.vocab_size)
         config["pad_token_id"] = tokenizer.pad_token_id = pad_id
     save_tokenizer(tokenizer, folder)

@@ -29,6 +29,12 @@ SHAPES["Skywork/Skywork-Reward-Gemma-2-27B-v0.2"] = _shape(
 SHAPES["CohereLabs/c4ai-command-r7b-12-2024"] = _shape(
     "cohere2", 256000, (4096, 14336, 32, 32, 8), tied=True
 )
+SHAPES["CohereLabs/c4ai-command-a-03-2025"] = _shape(
+    "cohere2", 256000, (12288, 36864, 64, 96, 8), tied=True
+)
+SHAPES["CohereLabs/tiny-aya-global"] = _shape(
+    "cohere2", 262144, (2048, 11008, 36, 16, 4), tied=True
+)
 SHAPES["swiss-ai/Apertus-8B-Instruct-2509"] = _shape(
     "apertus", 131072, (4096, 21504, 32, 32, 8), tied=False
 )
@@ -58,10 +64,16 @@ SHAPES |= {
     "Qwen/Qwen3.5-9B": _qwen3_5((4096, 12288, 32, 16, 4), 32, tied=False),
     "Qwen/Qwen3.5-27B": _qwen3_5((5120, 17408, 64, 24, 4), 48, tied=False),
     "Qwen/Qwen3.5-35B-A3B": _qwen3_5((2048, 512, 40, 16, 2), 32, tied=False) | _QWEN_EXPERTS,
+    "Qwen/Qwen3.5-122B-A10B": _qwen3_5((3072, 1024, 48, 32, 2), 64, tied=False)
+    | _QWEN_EXPERTS
+    | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
     "google/gemma-4-E2B-it": _gemma4(
         (1536, 6144, 35, 8, 1), 5, num_kv_shared_layers=20, use_double_wide_mlp=True
     ),
     "google/gemma-4-E4B-it": _gemma4((2560, 10240, 42, 8, 2), num_kv_shared_layers=18),
+    "google/gemma-4-12B-it": _gemma4((3840, 15360, 48, 16, 8), num_global_key_value_heads=1)
+    | _LARGE_GEMMA
+    | {"model_type": "gemma4_unified_text"},
     "google/gemma-4-31B-it": _gemma4((5376, 21504, 60, 32, 16), num_global_key_value_heads=4)
     | _LARGE_GEMMA,
     "google/gemma-4-26B-A4B-it": _gemma4((2816, 2112, 30, 16, 8), num_global_key_value_heads=2)
@@ -73,4 +85,6 @@ SHAPES |= {
         "moe_intermediate_size": 704,
     },
 }
+SHAPES["Qwen/Qwen3.6-27B"] = SHAPES["Qwen/Qwen3.5-27B"]
+SHAPES["Qwen/Qwen3.6-35B-A3B"] = SHAPES["Qwen/Qwen3.5-35B-A3B"]
 SHAPES["Skywork/Skywork-Reward-V2-Qwen3-4B"] = SHAPES["Qwen/Qwen3-4B"]

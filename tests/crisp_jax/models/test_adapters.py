@@ -105,15 +105,14 @@ def test_an_adapters_key_that_we_lack_is_refused_by_name(models, tmp_path, keys,
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-def test_an_adapters_own_embeddings_do_not_become_a_tied_head(models, tmp_path):
+@pytest.mark.parametrize("copied", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])
+def test_an_adapters_own_embeddings_or_head_are_no_longer_tied(models, tmp_path, copied):
     base = shutil.copytree(models(tie_word_embeddings=True), tmp_path / "base")
-    adapted = with_adapter(tiny.torch_model(base), tmp_path / "m", modules_to_save=["embed_tokens"])
-    adapted.get_input_embeddings().modules_to_save["default"].weight.mul_(1.5)
+    adapted = with_adapter(tiny.torch_model(base), tmp_path / "m", modules_to_save=copied)
+    for name, weight in adapted.named_parameters():
+        if "modules_to_save" in name:
+            weight.mul_(1.5 if "embed" in name else 0.7)
     adapted.save_pretrained(tmp_path / "m")
-    with pytest.raises(InputError, match="Set tie_word_embeddings to false"):
-        ModelFolder(tmp_path / "m").check()
-    config = json.loads((base / "config.json").read_text()) | {"tie_word_embeddings": False}
-    (base / "config.json").write_text(json.dumps(config))
     export_model(tmp_path / "m", tmp_path / "out")
     assert_same_logits(adapted, tmp_path / "out")
 

@@ -127,7 +127,7 @@ def test_a_model_that_we_trained_without_a_key_is_read_and_exported_without_it(
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
-def test_a_policy_that_bans_tokens_is_refused(models, tmp_path, name):
+def test_a_policy_that_bans_ordinary_tokens_is_refused(models, tmp_path, name):
     folder = ModelFolder(with_keys(models(), tmp_path, name, suppress_tokens=[5]))
     with pytest.raises(InputError, match=r"suppress_tokens=\[5\]"):
         _ = folder.end_ids

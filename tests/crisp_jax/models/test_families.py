@@ -123,7 +123,9 @@ def test_a_saved_reward_model_scores_alike_in_transformers(models, runtime, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "layers"), [("gemma4_text", 2), ("qwen3_5_text", 3)])
+@pytest.mark.parametrize(
+    ("family", "layers"), [("gemma4_text", 2), ("qwen3_5_text", 3), ("qwen3_5_text", 1)]
+)
 def test_a_model_that_is_cut_down_scores_alike_in_transformers(
     models, runtime, tmp_path, family, layers
 ):

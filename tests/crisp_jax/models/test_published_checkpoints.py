@@ -9,7 +9,8 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from crisp_jax import InputError, Model, export_model, load_model
+from crisp_jax import InputError, Model, Scorer, export_model, load_model
+from crisp_jax.adapters.crisp_reward import CrispReward
 from crisp_jax.models.io.folder import ModelFolder
 
 IDS = np.random.default_rng(0).integers(0, 350, (1, 40))
@@ -71,6 +72,36 @@ def test_a_multimodal_model_is_read_as_its_text_model(models, tmp_path, family):
         assert ours.files.fingerprint() == expected.files.fingerprint()
     for name, tensor in expected.files.tensors.items():
         np.testing.assert_array_equal(ours.files.tensors[name][:], tensor[:])
+
+
+def test_a_multimodal_model_is_read_as_other_trainers_have_saved_it(models, tmp_path):
+    expected = ModelFolder(multimodal(models, "qwen3_5_text", tmp_path))
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    config.pop("eos_token_id", None)
+    config["text_config"] |= {"eos_token_id": 7, "unsloth_fixed_mtp": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    prefix = "model.language_model.language_model."
+    save_file({name.replace("model.", prefix, 1): own for name, own in tensors.items()}, path)
+    ours = ModelFolder(tmp_path)
+    assert ours.files.tensors.keys() == expected.files.tensors.keys()
+    assert 7 in ours.end_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_a_multimodal_scorers_adapter_is_a_reward_function(models, runtime, tmp_path, family):
+    multimodal(models, family, tmp_path / "whole")
+    model = load_model(tmp_path / "whole", labels=1, lora_rank=2, runtime=runtime)
+    with_random_adapters(model).save(tmp_path / "run")
+    export_model(tmp_path / "run", tmp_path / "out", adapter=True)
+    asked, replies = ["Tea?", "What now, host?"], ["Bow and wait for the elder.", "No."]
+    groups = [(prompt, [reply]) for prompt, reply in zip(asked, replies, strict=True)]
+    expected = np.ravel(Scorer(tmp_path / "run", runtime).score(groups))
+    np.testing.assert_allclose(
+        CrispReward(tmp_path / "out").scores(asked, replies), expected, atol=2e-3
+    )
 
 
 @pytest.mark.slow
@@ -151,3 +182,25 @@ def test_pefts_own_adapter_of_experts_is_read_merged_and_apart(models, runtime, 
     apart = Model(model.decoder, runtime)(IDS)
     without = torch_logits(tiny.torch_model(tiny.of_family(models, family)))
     assert np.median(abs(apart - expected)) < 0.05 * np.median(abs(without - expected))
+
+
+def test_unsloths_adapter_of_experts_is_read_in_the_order_that_it_states(models, runtime, tmp_path):
+    source = tiny.of_family(models, "qwen3_moe")
+    with_random_adapters(load_model(source, runtime=runtime, lora_rank=2)).save(tmp_path)
+    folder = tmp_path / "adapter"
+    config = json.loads((folder / "adapter_config.json").read_text())
+
+    def weights(**keys):
+        (folder / "adapter_config.json").write_text(json.dumps(config | keys))
+        return {name: own[:] for name, own in ModelFolder(folder).files.tensors.items()}
+
+    expected = weights()
+    tiny.assert_close(weights(lora_B_layout="rank_major"), expected)
+    tensors = load_file(path := folder / "adapter_model.safetensors")
+    for name, b in tensors.items():
+        if ".experts." in name and "lora_B" in name:
+            tensors[name] = np.ascontiguousarray(b.reshape(len(b), -1, 4).mT).reshape(b.shape)
+    save_file(tensors, path)
+    tiny.assert_close(weights(lora_B_layout="grouped_by_expert"), expected)
+    with pytest.raises(InputError, match="doesn't say how its experts' lora_B is ordered"):
+        weights(auto_mapping={"unsloth_fixed": True})

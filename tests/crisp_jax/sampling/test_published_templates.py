@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import tiny
 
+from crisp_jax import export_model
+from crisp_jax.adapters.crisp_reward import split_output
 from crisp_jax.data.tokens import Tokens, pad_tokens
 from crisp_jax.models.chat import Chat
+from crisp_jax.models.io.folder import ModelFolder
 from crisp_jax.rewards.json_fields import build_tables, find_fields
 from crisp_jax.rewards.split import as_reply, build_id_map, find_sections
 from crisp_jax.sampling.format import Format
@@ -23,6 +26,10 @@ ENDS_LATE = (
 )
 COHERE = tiny.real_template("cohere2")
 OPENS_LATE = COHERE.replace("<|START_RESPONSE|>{% endif %}", "{% endif %}")
+THINKS_FIRST = COHERE.replace(
+    "<|START_RESPONSE|>{% endif %}",
+    "<|START_THINKING|>{{ '' if reasoning | default(true) else '<|END_THINKING|>' }}{% endif %}",
+)
 # The small models' generation prompt has no empty thought, and the large ones' has.
 GEMMAS = "gemma4", "gemma4_v9"
 
@@ -97,6 +104,32 @@ def test_gemma_4_is_taught_the_datas_thinking_in_its_own_channel(given):
 )
 def test_a_template_decides_whether_a_model_thinks_unasked(name, thinks):
     assert thinks_unasked(chat_of(tiny.real_template(name), "<|im_end|>")) == thinks
+
+
+def test_a_cohere_model_that_can_think_is_taken_straight_to_its_response():
+    prompt = prompt_of(Format(chat_of(THINKS_FIRST, "<|END_RESPONSE|>"), "json"))
+    assert prompt.endswith("<|START_THINKING|><|END_THINKING|><|START_RESPONSE|>")
+
+
+@pytest.mark.parametrize(
+    ("completion", "parts"),
+    [
+        ("<|channel>thought\nguests wait.<channel|>Bow.", ("guests wait.", "Bow.")),
+        ('<|channel>thought\nHm.<channel|>{"answer": "Bow.", "reasoning": "So."}', ("So.", "Bow.")),
+        ("<|channel>thought\nguests", ("", "")),
+    ],
+)
+def test_the_exported_reward_function_parts_gemma_4s_thinking_too(completion, parts):
+    assert split_output(completion) == parts
+
+
+@pytest.mark.parametrize(("style", "thinks"), [("json", True), ("plain", False)])
+def test_a_cards_example_turns_thinking_on_or_off_as_in_training(tmp_path, runtime, style, thinks):
+    gemma().tokenizer.save_pretrained(tiny.write_model(tmp_path / "base"))
+    source = ModelFolder(tmp_path / "base")
+    source.save(source.load(runtime), tmp_path / "policy", {"format": style})
+    export_model(tmp_path / "policy", tmp_path / "out")
+    assert f"enable_thinking={thinks}," in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize(

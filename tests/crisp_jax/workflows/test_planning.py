@@ -38,8 +38,8 @@ from data_gen.common.errors import InputError
 
 WIDTH, MLP, LAYERS, VOCAB, P, G, R = 256, 768, 3, 1280, 96, 4, 200
 # Of the text models alone.
-BILLIONS = [0.6, 4, 8.2, 7.6, 30.5, 27.2, 8.0, 8.1, 70.6]
-BILLIONS += [0.8, 1.9, 4.2, 9.0, 26.9, 34.7, 4.6, 7.5, 30.7, 25.2, 4]
+BILLIONS = [0.6, 4, 8.2, 7.6, 30.5, 27.2, 8.0, 111.1, 3.3, 8.1, 70.6]
+BILLIONS += [0.8, 1.9, 4.2, 9.0, 26.9, 34.7, 122.1, 4.6, 7.5, 11.9, 30.7, 25.2, 26.9, 34.7, 4]
 
 
 @pytest.mark.parametrize(
