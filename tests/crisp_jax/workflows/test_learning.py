@@ -73,10 +73,12 @@ def test_a_tiny_qwen3_5_learns_too(tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
     _write_tokenizer(tmp_path / "base")
     models = (f"{name}.model={tmp_path / 'base'}" for name in ("rm", "ngs", "policy"))
-    results = crisp("run", tmp_path / "run", *models)
+    flags = "grpo.optimizer=muon", "grpo.learning_rate=2e-3", "grpo.kl_weight=0.2", "seed=1"
+    results = crisp("run", tmp_path / "run", *models, *flags)
     assert min(results["rm.pair_accuracy"], results["ngs.macro_f1"]) >= 0.9
     assert results["policy.compliance_before"] < 0.35
-    assert results["policy.compliance_after"] - results["policy.compliance_before"] >= 0.3
+    by_culture = [value for key, value in results.items() if "compliance_after.culture." in key]
+    assert len(by_culture) == 4 and min(by_culture) >= 0.8
 
 
 @pytest.mark.long
