@@ -81,7 +81,7 @@ def main() -> None:
         if name == "shuffled":
             train_on_shuffled_labels(scenarios, root / "shuffled_labels")
         crisp_jax.train_grpo(config, root / name)
-        show(name, root / name / "policy", is_told=config.policy.reads_culture)
+        show(name, root / name / "policy", is_told=name != "not_told")
 
 
 if __name__ == "__main__":
