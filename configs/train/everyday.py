@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     for trainer in (config.sft, config.dpo, config.grpo):
         trainer.update(train_layers=16, lora_rank=16, batch_size=16, eval_every=0, eval_prompts=16)
     config.sft.update(steps=100, final_share=0.0, learning_rate=5e-4)
-    config.dpo.update(batch_size=4, learning_rate=3e-4)
+    config.dpo.update(batch_size=4, learning_rate=1e-4)
     config.grpo.update(rewards=("rm",), responses=16 * 8 * 24, learning_rate=5e-4, kl_weight=0.1)
     config.grpo.invalid_penalty = 0.0
     config.eval.names = ("everyday",)
