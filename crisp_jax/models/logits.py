@@ -159,9 +159,7 @@ def _log_probs_and_residuals(
     """Returns log-probabilities, entropies, log-normalisers, and top-k or top-p's cutoff logits."""
 
     def visit(results: tuple, take: Callable, put: Callable) -> tuple:
-        logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
-        logits = suppress(logits, scaling.suppressed_ids)
-        logits = allowed.at(take).mask(logits) if allowed else logits
+        logits = _chunk_logits(take, hidden, unembedding, allowed, scaling, runtime)
         top = logits.max(-1)
         shifted = logits - top[..., None]
         weights, cutoff = jnp.exp(shifted), top
@@ -181,6 +179,20 @@ def _log_probs_and_residuals(
 
     zeros = runtime.constrain(jnp.zeros(targets.shape), "batch")
     return _over_chunks(visit, (zeros,) * 4, count, sizes)
+
+
+def _chunk_logits(
+    take: Callable,
+    hidden: Array,
+    unembedding: Array,
+    allowed: Allowed | None,
+    scaling: Scaling,
+    runtime: Runtime,
+) -> Array:
+    """Returns a chunk's scaled and masked logits, which both passes must compute alike."""
+    logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
+    logits = suppress(logits, scaling.suppressed_ids)
+    return allowed.at(take).mask(logits) if allowed else logits
 
 
 def _cutoff(logits: Array, is_kept: Array) -> Array:
@@ -206,9 +218,7 @@ def _backward(
     )
 
     def visit(sums: tuple[Array, Array], take: Callable, put: Callable) -> tuple[Array, Array]:
-        logits = to_logits(take(hidden), unembedding, runtime, scaling.cap) / scaling.temperature
-        logits = suppress(logits, scaling.suppressed_ids)
-        logits = allowed.at(take).mask(logits) if allowed else logits
+        logits = _chunk_logits(take, hidden, unembedding, allowed, scaling, runtime)
         log_p = logits - take(normaliser)[..., None]
         p, d_logits = jnp.exp(log_p), jnp.zeros(())
         if scaling.truncates:

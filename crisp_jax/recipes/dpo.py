@@ -1,13 +1,13 @@
 """Direct preference optimisation: Bradley–Terry on a policy's log-ratios to where it started."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from crisp_jax.config.training import DpoConfig, PolicyConfig
 from crisp_jax.data.culture import with_cultures
-from crisp_jax.data.examples import Dataset
+from crisp_jax.data.examples import Dataset, held_out_places
 from crisp_jax.data.grouping import Example
 from crisp_jax.data.token_store import TokenStore
 from crisp_jax.models.io.folder import ModelFolder
@@ -53,14 +53,23 @@ class TrainDpo(Supervised):
         return Encoded(items, policy_notes(format, self.policy), counts, notices)
 
     def with_starting_targets(
-        self, trainer: Trainer, items: list[Item], read: Sequence[int]
+        self, trainer: Trainer, items: list[Item], trained: Iterable[Item]
     ) -> list[Item]:
         """The reference is computed once, before training, so no second model stays in memory."""
+        read = self._read_places([item.example for item in items], trained)
         sums = [np.full(len(item.group.responses), np.nan) for item in items]
         found = trainer.response_log_probs([items[i].group for i in read])
         for i, own in zip(read, found, strict=True):
             sums[i] = own
         return [item.with_targets(reference=own) for item, own in zip(items, sums, strict=True)]
+
+    def _read_places(self, examples: Sequence[Example], trained: Iterable[Item]) -> list[int]:
+        """Returns the indices of the examples that the run will train on or be measured on."""
+        reached = {id(item.example) for item in trained}
+        places = [i for i, example in enumerate(examples) if id(example) in reached]
+        for split in ("validation", "test"):
+            places += held_out_places(examples, split, self.dpo.eval_prompts)
+        return sorted(places)
 
     def doubts(self, figures: Mapping[str, float]) -> list[str]:
         return pair_doubts(figures)

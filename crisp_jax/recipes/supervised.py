@@ -92,11 +92,12 @@ class Supervised(Recipe):
         return load_for_training(start, self.config, run, labels=labels)
 
     def with_starting_targets(
-        self, trainer: Trainer, items: list[Item], read: Sequence[int]
+        self, trainer: Trainer, items: list[Item], trained: Iterable[Item]
     ) -> list[Item]:
         """Returns the items with any targets that come from the starting weights.
 
-        Only the items at the indices `read` need their true values.
+        `trained` yields the training items that the run will reach. Only their examples, and the
+        held-out ones that are measured, need true values.
         """
         return items
 
@@ -142,8 +143,8 @@ class Supervised(Recipe):
                 _log.info("%s: %d prompts or responses were cut to fit", name, cut_count)
             _log.info("%s: training %s for %d steps", name, describe(start, config), last_step)
             trainer = make_trainer(self.load(start, run, encoded), config)
-            read = self._read_places(examples, training, epochs, last_step)
-            items = self.with_starting_targets(trainer, encoded.items, read)
+            reached = _reached(training, epochs, last_step)
+            items = self.with_starting_targets(trainer, encoded.items, reached)
             if items is not encoded.items:
                 encoded = encoded._replace(items=items)
                 training = self.training_items(encoded)
@@ -170,18 +171,6 @@ class Supervised(Recipe):
         encoded = self.encode(examples, start, run.tokens)
         notes = {"reads_culture": reads_culture, "cultures": trained_cultures(examples, start)}
         return encoded._replace(notes={**encoded.notes, **notes})
-
-    def _read_places(
-        self, examples: Sequence[Example], training: Sequence[Item], epochs: Epochs, last_step: int
-    ) -> list[int]:
-        """Returns the indices of the examples that the run will train on or be measured on."""
-        if last_step < epochs.steps:
-            training = [training[i] for step in range(last_step) for i in epochs.batch(step)]
-        reached = {id(item.example) for item in training}
-        places = [i for i, example in enumerate(examples) if id(example) in reached]
-        for split in ("validation", "test"):
-            places += held_out_places(examples, split, self.config.eval_prompts)
-        return sorted(places)
 
     def _epochs(self, run: RunContext, training: Sequence[Item]) -> Epochs:
         if not training:
@@ -247,6 +236,12 @@ class SupervisedTask(Task):
 
     def _pack(self, step: int) -> PackedBatch:
         return self.trainer.pack([self._groups[i] for i in self._epochs.batch(step)], self._shape)
+
+
+def _reached(training: Sequence[Item], epochs: Epochs, last_step: int) -> Iterable[Item]:
+    if last_step >= epochs.steps:
+        return training
+    return (training[i] for step in range(last_step) for i in epochs.batch(step))
 
 
 def _fingerprints(items: Sequence[Item], start: ModelFolder) -> dict[str, str]:

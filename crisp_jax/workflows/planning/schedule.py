@@ -11,9 +11,11 @@ from crisp_jax.config.shared import CheckpointConfig
 from crisp_jax.config.training import TrainerConfig
 from crisp_jax.data.examples import Example, in_split
 from crisp_jax.recipes.grpo.recipe import TrainGrpo
+from crisp_jax.recipes.grpo.schedule import Schedule as GrpoSchedule
 from crisp_jax.recipes.supervised import Supervised
 from crisp_jax.training.context import RunContext
 from crisp_jax.workdir.files import is_remote
+from crisp_jax.workdir.lineage import Branch
 from crisp_jax.workdir.results import Results
 from crisp_jax.workflows.planning.plan import StepPlan
 from crisp_jax.workflows.settings import Settings
@@ -69,17 +71,15 @@ def schedules_of(settings: Settings) -> dict[str, Schedule]:
             recipe, examples, fault = settings.recipe(stage), None, ""
             if not isinstance(recipe, TrainGrpo | Supervised):
                 continue
-            steps = _config_of(recipe).steps or None
+            branch = None
             try:
-                if isinstance(recipe, TrainGrpo):
-                    steps = steps or recipe.grpo.budget_steps
-                    if not is_remote(settings.shared.init_from):
-                        steps = recipe.planned_schedule(run).own_steps
+                if isinstance(recipe, TrainGrpo) and not is_remote(settings.shared.init_from):
+                    branch = Branch.named(settings.shared.init_from)
                 if not (is_remote(path) or path.startswith("hub:")):
                     examples = _examples(recipe, run)
             except InputError as error:
                 fault = str(error)
-            schedule = _schedule(recipe, steps, examples, settings.shared.checkpoint)
+            schedule = _schedule(recipe, branch, examples, settings.shared.checkpoint)
             found[stage.name] = dataclasses.replace(schedule, fault=fault)
     return found
 
@@ -90,23 +90,22 @@ def _examples(recipe: TrainGrpo | Supervised, run: RunContext) -> list[Example] 
     return None if recipe.grpo.environment else run.dataset.prompts()
 
 
-def _config_of(recipe: TrainGrpo | Supervised) -> TrainerConfig:
-    return recipe.grpo if isinstance(recipe, TrainGrpo) else recipe.config
-
-
 def _schedule(
     recipe: TrainGrpo | Supervised,
-    steps: int | None,
+    branch: Branch | None,
     examples: list[Example] | None,
     saving: CheckpointConfig,
 ) -> Schedule:
-    config = _config_of(recipe)
+    config = recipe.grpo if isinstance(recipe, TrainGrpo) else recipe.config
 
     def batches(own: Sequence[Example]) -> int:
         units = recipe.batch_units(own) if isinstance(recipe, Supervised) else len(own)
         return math.ceil(units / config.batch_size)
 
-    if isinstance(recipe, Supervised) and examples is not None:
+    steps: int | None = config.steps or None
+    if isinstance(recipe, TrainGrpo):
+        steps = GrpoSchedule(recipe.grpo, branch).own_steps
+    elif examples is not None:
         steps = steps or recipe.config.epochs * batches(in_split(examples, "train"))
     if examples is None:
         return Schedule(config, saving, steps, math.ceil(config.eval_prompts / config.batch_size))
